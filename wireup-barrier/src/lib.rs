@@ -1,0 +1,1 @@
+//! Barrier, broadcast and allgather as pure state machines, over any messaging.

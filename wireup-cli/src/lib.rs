@@ -1,0 +1,1 @@
+//! The wireup command: finds out why a cluster will not connect.

@@ -1,0 +1,148 @@
+//! The one error type, and its stable codes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{RankSet, printable};
+
+/// Declares an enum whose variants each have a stable name, which is also how they cross the wire.
+macro_rules! coded {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$doc])* $variant,)* }
+
+        impl $name {
+            /// A name for logs and JSON that no release will change.
+            pub const fn code(self) -> &'static str {
+                match self { $($name::$variant => $code,)* }
+            }
+
+            pub(crate) fn from_code(code: &str) -> Option<$name> {
+                match code { $($code => Some($name::$variant),)* _ => None }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(self.code())
+            }
+        }
+    };
+}
+
+coded! {
+    /// What went wrong, grouped by whose fault it is: the caller's, this machine's, the job's, then a peer's.
+    ErrorKind {
+        /// A setting is malformed, missing or contradictory.
+        Settings = "settings",
+        /// A call was wrong, such as a rank out of range. Nothing was done.
+        Usage = "usage",
+        /// A message or header is over its limit. Nothing was sent.
+        TooLarge = "too-large",
+        /// The next message does not fit the buffer. It is still there for a larger one.
+        BufferTooSmall = "buffer-too-small",
+        /// The call's own deadline passed. Nothing is lost, and the call can be made again.
+        TimedOut = "timed-out",
+        /// The operation was cancelled.
+        Cancelled = "cancelled",
+        /// This end has been closed.
+        Closed = "closed",
+        /// Descriptors, memory, locked memory or a queue ran out on this machine.
+        Exhausted = "exhausted",
+        /// The transport cannot be used on this machine, or the system refused something.
+        Unavailable = "unavailable",
+        /// The launcher failed, or did not answer.
+        Launcher = "launcher",
+        /// Ranks did not join by the deadline.
+        Missing = "missing",
+        /// Two processes claim one rank, or ranks disagree on the size or the transport.
+        Conflict = "conflict",
+        /// The other end turned this process away: another job, attempt, secret or version.
+        Refused = "refused",
+        /// No link to the peer could be proven.
+        Unreachable = "unreachable",
+        /// The peer's process has gone without closing, or has been silent for the peer timeout.
+        PeerFailed = "peer-failed",
+        /// The peer has closed, and this operation needed it.
+        PeerLeft = "peer-left",
+        /// A rank aborted the group.
+        Aborted = "aborted",
+        /// The peer sent something that the protocol does not allow.
+        Protocol = "protocol",
+    }
+}
+
+coded! {
+    /// What was being done when an error arose.
+    Phase {
+        /// Reading settings, asking the launcher, opening devices.
+        Setup = "setup",
+        /// Meeting at the root.
+        Join = "join",
+        /// Proving links.
+        Connect = "connect",
+        /// Sending, receiving, or idle with links up.
+        Transfer = "transfer",
+        /// A barrier, broadcast or allgather.
+        Collective = "collective",
+        /// Leaving.
+        Close = "close",
+    }
+}
+
+/// Any failure of wireup. Cheap to clone, since one cause is often handed to many waiters.
+///
+/// ```
+/// use wireup_core::{Error, ErrorKind, Phase, Rank};
+///
+/// let error = Error::new(ErrorKind::Missing, Phase::Join, "rank 3 did not join").blaming(Rank(3));
+/// assert_eq!(error.kind().code(), "missing");
+/// assert!(error.blamed().contains(Rank(3)));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Details {
+    kind: ErrorKind,
+    phase: Phase,
+    blamed: RankSet,
+    message: String,
+}
+
+impl Error {
+    /// An error that blames no rank. The message is made [`printable`], so it may quote a peer or the environment.
+    pub fn new(kind: ErrorKind, phase: Phase, message: impl AsRef<str>) -> Error {
+        Error(Arc::new(Details { kind, phase, blamed: RankSet::new(), message: printable(message.as_ref()) }))
+    }
+
+    /// The same error, blaming `ranks`.
+    #[must_use]
+    pub fn blaming(mut self, ranks: impl Into<RankSet>) -> Error {
+        Arc::make_mut(&mut self.0).blamed = ranks.into();
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// What was being done.
+    pub fn phase(&self) -> Phase {
+        self.0.phase
+    }
+
+    /// The ranks that are missing, dead or in conflict; never those that only waited for them.
+    pub fn blamed(&self) -> &RankSet {
+        &self.0.blamed
+    }
+
+    /// One line for people. Its wording may change between releases.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+}

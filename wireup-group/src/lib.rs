@@ -1,0 +1,1 @@
+//! Takes the processes of a job from just launched to proven connected.

@@ -1,0 +1,1 @@
+//! Virtual network, model checking and the Transport conformance suite for wireup.

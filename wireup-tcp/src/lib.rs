@@ -1,0 +1,1 @@
+//! Multi-NIC TCP transport for wireup.

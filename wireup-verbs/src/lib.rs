@@ -1,0 +1,1 @@
+//! RDMA verbs transport for wireup, on InfiniBand and RoCE.
