@@ -1,1 +1,0 @@
-//! The wireup command: finds out why a cluster will not connect.
