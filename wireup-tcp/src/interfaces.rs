@@ -1,0 +1,214 @@
+//! Which of this machine's addresses to listen on, and in what order to offer them.
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+
+use wireup_core::transport::MAX_NICS;
+use wireup_core::{Error, InterfaceFilter};
+
+use crate::errors::setup_error;
+use crate::sys;
+
+const MAX_ADDRESSES_PER_DEVICE: usize = 4;
+/// Devices that usually lead only to this machine's containers and guests, or into an overlay.
+const VIRTUAL_PREFIXES: [&str; 12] =
+    ["docker", "br-", "virbr", "cni", "flannel", "lxcbr", "lxdbr", "podman", "cali", "cilium", "tunl", "nodelocaldns"];
+
+/// One address of one interface, and whether the transport would use it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Interface {
+    /// Such as `eth0`.
+    pub name: String,
+    /// The address.
+    pub address: IpAddr,
+    /// The length of its subnet's prefix.
+    pub prefix: u8,
+    /// Whether the transport would listen there.
+    pub used: bool,
+    /// Why, or why not, for people.
+    pub reason: String,
+}
+
+/// Lists this machine's addresses: those that would be used, best first, and then the rest. It opens no listener.
+///
+/// ```
+/// let interfaces = wireup_tcp::survey(Some(&wireup_core::InterfaceFilter::loopback()))?;
+/// assert!(interfaces.iter().all(|interface| interface.address.is_loopback() || !interface.used));
+/// # Ok::<(), wireup_core::Error>(())
+/// ```
+pub fn survey(filter: Option<&InterfaceFilter>) -> Result<Vec<Interface>, Error> {
+    let table = sys::addresses().map_err(|error| setup_error("list the network interfaces", &error))?;
+    Ok(choose(table, filter, speed_mbps))
+}
+
+/// The device behind a name, which may be an alias such as `eth0:1`.
+pub(crate) fn device(name: &str) -> &str {
+    name.split_once(':').map_or(name, |(device, _)| device)
+}
+
+pub(crate) fn is_link_local_v6(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+impl Interface {
+    pub(crate) fn subnet_holds(&self, ip: IpAddr) -> bool {
+        let common = match (self.address, ip) {
+            (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
+            (IpAddr::V6(ours), IpAddr::V6(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        common >= u32::from(self.prefix)
+    }
+}
+
+fn speed_mbps(device: &str) -> Option<u32> {
+    std::fs::read_to_string(format!("/sys/class/net/{device}/speed")).ok()?.trim().parse().ok()
+}
+
+/// In order of preference.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Ordinary,
+    Virtual,
+    Loopback,
+    LinkLocal,
+}
+
+fn classify(entry: &sys::Assigned) -> Class {
+    if entry.ip.is_loopback() {
+        Class::Loopback
+    } else if is_link_local_v6(entry.ip) || matches!(entry.ip, IpAddr::V4(ip) if ip.is_link_local()) {
+        Class::LinkLocal
+    } else if VIRTUAL_PREFIXES.iter().any(|prefix| entry.name.starts_with(prefix)) {
+        Class::Virtual
+    } else {
+        Class::Ordinary
+    }
+}
+
+/// Why an address is out of the question, whatever else the machine has.
+fn unfit(entry: &sys::Assigned, filter: Option<&InterfaceFilter>) -> Option<String> {
+    let named = filter.is_some_and(|filter| !filter.is_exclusion());
+    match filter {
+        Some(filter) if !filter.allows(&entry.name, entry.ip) => Some(format!("left out by the filter \"{filter}\"")),
+        _ if entry.flags & libc::IFF_UP == 0 => Some("the interface is down".into()),
+        // Not IFF_RUNNING, which can lag the carrier by a second.
+        _ if entry.flags & libc::IFF_LOWER_UP == 0 && !named => Some("the interface has no carrier".into()),
+        _ => None,
+    }
+}
+
+/// Why an address adds nothing to the better ones already chosen.
+fn redundant(entry: &sys::Assigned, class: Class, chosen: &[Interface]) -> Option<String> {
+    let siblings = || chosen.iter().filter(|other| device(&other.name) == device(&entry.name));
+    let stands_in = |other: &&Interface| match class {
+        Class::Loopback => other.address.is_loopback(),
+        Class::LinkLocal => !other.address.is_loopback() && other.address.is_ipv4() | entry.ip.is_ipv6(),
+        _ => other.subnet_holds(entry.ip),
+    };
+    if let Some(other) = siblings().find(stands_in) {
+        Some(format!("{} serves this interface", other.address))
+    } else if class != Class::Loopback && siblings().count() >= MAX_ADDRESSES_PER_DEVICE {
+        Some(format!("at most {MAX_ADDRESSES_PER_DEVICE} addresses of an interface are used"))
+    } else if chosen.len() + usize::from(class < Class::Loopback) >= MAX_NICS {
+        Some(format!("at most {MAX_NICS} addresses are used, loopback among them"))
+    } else {
+        None
+    }
+}
+
+fn choose(
+    table: Vec<sys::Assigned>,
+    filter: Option<&InterfaceFilter>,
+    speed_mbps: impl Fn(&str) -> Option<u32>,
+) -> Vec<Interface> {
+    let verdict = |entry: sys::Assigned, used, reason| {
+        let sys::Assigned { name, ip: address, prefix, .. } = entry;
+        Interface { name, address, prefix, used, reason }
+    };
+    let (mut candidates, mut chosen, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    for entry in table {
+        match unfit(&entry, filter) {
+            Some(reason) => others.push(verdict(entry, false, reason)),
+            None => {
+                let class = classify(&entry);
+                let speed = if class == Class::Ordinary { speed_mbps(device(&entry.name)) } else { None };
+                candidates.push((class, speed, entry));
+            }
+        }
+    }
+    candidates.sort_by_key(|(class, speed, entry)| (*class, Reverse(*speed), entry.ip.is_ipv6()));
+    for (class, speed, entry) in candidates {
+        if let Some(reason) = redundant(&entry, class, &chosen) {
+            others.push(verdict(entry, false, reason));
+            continue;
+        }
+        let reason = match (class, speed) {
+            (Class::Ordinary, Some(speed)) => format!("up, {speed} Mbit/s"),
+            (Class::Ordinary, None) => "up".into(),
+            (Class::Virtual, _) => "probably a container or overlay network: offered after the others".into(),
+            (Class::Loopback, _) => "for peers in this network namespace".into(),
+            (Class::LinkLocal, _) => "link-local: offered last".into(),
+        };
+        chosen.push(verdict(entry, true, reason));
+    }
+    chosen.append(&mut others);
+    chosen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UP: i32 = libc::IFF_UP | libc::IFF_LOWER_UP;
+
+    fn entry(name: &str, subnet: &str, flags: i32) -> sys::Assigned {
+        let (ip, prefix) = subnet.split_once('/').unwrap();
+        sys::Assigned { name: name.into(), ip: ip.parse().unwrap(), prefix: prefix.parse().unwrap(), flags }
+    }
+
+    fn used(table: Vec<sys::Assigned>, filter: Option<&str>) -> Vec<String> {
+        let filter = filter.map(|text| text.parse().unwrap());
+        let speed = |name: &str| Some(if name == "ib0" { 100_000 } else { 1000 });
+        choose(table, filter.as_ref(), speed).iter().filter(|i| i.used).map(|i| i.address.to_string()).collect()
+    }
+
+    fn machine() -> Vec<sys::Assigned> {
+        vec![
+            entry("lo", "127.0.0.1/8", UP),
+            entry("usb0", "fe80::9/64", UP),
+            entry("docker0", "172.17.0.1/16", UP),
+            entry("eth0", "10.0.0.1/24", UP),
+            entry("eth0:1", "10.0.0.99/24", UP),
+            entry("eth1", "10.1.0.1/24", libc::IFF_UP),
+            entry("eth2", "10.2.0.1/24", 0),
+            entry("ib0", "10.9.0.1/16", UP),
+            entry("lo", "::1/128", UP),
+            entry("eth0", "fd00::1/64", UP),
+            entry("eth0", "fe80::1/64", UP),
+        ]
+    }
+
+    #[test]
+    fn the_fastest_is_first_and_the_doubtful_are_last() {
+        assert_eq!(used(machine(), None), ["10.9.0.1", "10.0.0.1", "fd00::1", "172.17.0.1", "127.0.0.1", "fe80::9"]);
+    }
+
+    #[test]
+    fn a_filter_is_obeyed() {
+        assert_eq!(used(machine(), Some("127.0.0.0/8,::1")), ["127.0.0.1"]);
+        assert_eq!(used(machine(), Some("::1")), ["::1"]);
+        assert_eq!(used(machine(), Some("^eth,docker,usb")), ["10.9.0.1", "127.0.0.1"]);
+        assert_eq!(used(machine(), Some("=eth1,eth2")), ["10.1.0.1"], "a named interface may get its carrier later");
+    }
+
+    #[test]
+    fn a_crowd_of_addresses_leaves_room_for_loopback() {
+        let mut table: Vec<_> =
+            (0..200).map(|i| entry(&format!("eth{}", i / 10), &format!("10.{i}.0.1/24"), UP)).collect();
+        table.push(entry("lo", "127.0.0.1/8", UP));
+        let used = used(table, None);
+        assert_eq!((used.len(), &*used[4], &*used[MAX_NICS - 1]), (MAX_NICS, "10.10.0.1", "127.0.0.1"));
+    }
+}

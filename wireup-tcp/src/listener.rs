@@ -1,0 +1,78 @@
+//! Listening sockets.
+
+use std::io;
+use std::net::SocketAddr;
+
+use socket2::Socket;
+use wireup_core::PortRange;
+
+use crate::interfaces::Interface;
+use crate::link::stop_pacing;
+use crate::route::{local_address, new_socket};
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 65535;
+
+pub(crate) struct Listener {
+    pub(crate) socket: Socket,
+    pub(crate) address: SocketAddr,
+    /// The number of its NIC, if accepted sockets may have to be tied to that.
+    pub(crate) steered: Option<usize>,
+    /// Whether connections may be waiting. Events come only on an edge, so this stays until `accept` finds none.
+    pub(crate) pending: bool,
+}
+
+impl Listener {
+    /// Listens on an interface, at any port of `range` but those in `avoided`.
+    pub(crate) fn bind(interface: &Interface, range: Option<PortRange>, avoided: &[u16]) -> io::Result<Listener> {
+        let Some(range) = range else {
+            // Holding an unwanted port makes the kernel choose another.
+            let mut unwanted = Vec::new();
+            loop {
+                let listener = Listener::bind_port(interface, 0)?;
+                if !avoided.contains(&listener.address.port()) {
+                    return Ok(listener);
+                }
+                unwanted.push(listener);
+            }
+        };
+        // Ranks that start together begin their search in different places.
+        let start = std::process::id() as usize % range.ports().len();
+        for port in range.ports().skip(start).chain(range.ports().take(start)).filter(|port| !avoided.contains(port)) {
+            match Listener::bind_port(interface, port) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && port < *range.ports().end() => {}
+                result => return result,
+            }
+        }
+        Err(io::ErrorKind::AddrInUse.into())
+    }
+
+    fn bind_port(interface: &Interface, port: u16) -> io::Result<Listener> {
+        let address = local_address(interface, port);
+        let socket = new_socket(address)?;
+        if port != 0 {
+            socket.set_reuse_address(true)?;
+        }
+        socket.bind(&address.into())?;
+        Listener::listen(socket)
+    }
+
+    pub(crate) fn adopt(listener: std::net::TcpListener) -> io::Result<Listener> {
+        let socket = Socket::from(listener);
+        socket.set_nonblocking(true)?;
+        socket.set_cloexec(true)?;
+        Listener::listen(socket)
+    }
+
+    /// Accepted sockets inherit the options set here, which saves system calls on every link.
+    fn listen(socket: Socket) -> io::Result<Listener> {
+        let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
+        socket.set_tcp_nodelay(true)?;
+        if address.ip().is_loopback() {
+            stop_pacing(&socket);
+        }
+        socket.listen(BACKLOG)?;
+        Ok(Listener { socket, address, steered: None, pending: false })
+    }
+}
