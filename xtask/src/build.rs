@@ -54,6 +54,11 @@ pub fn workspace() -> Result<Artifacts> {
     artifacts(&mut shell::cargo("test --no-run --workspace --all-features"))
 }
 
+/// The `wireup` command as users build it.
+pub fn release_cli() -> Result<Artifacts> {
+    artifacts(&mut shell::cargo("build --release --package wireup-cli"))
+}
+
 /// Runs a `cargo build` or `cargo test --no-run` from [`shell::cargo`].
 pub fn artifacts(cargo: &mut Command) -> Result<Artifacts> {
     let line = shell::describe(cargo);

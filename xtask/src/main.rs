@@ -2,10 +2,13 @@
 
 #![allow(dead_code)]
 
+mod bench;
 mod build;
 mod conda;
+mod debian;
 mod report;
 mod shell;
+mod stress;
 mod test;
 
 use std::process::ExitCode;
@@ -18,11 +21,17 @@ use clap::Parser;
 enum Task {
     /// Runs every check that CI runs.
     Test(test::Args),
+    /// Measures wireup beside MPI, Gloo and bare sockets.
+    Bench(bench::Args),
+    /// Runs `wireup check` many times with every core kept busy.
+    Stress(stress::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
+        Task::Bench(args) => bench::run(&args),
+        Task::Stress(args) => stress::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+/// How much of an error the summary repeats.
+const SUMMARY_LINES: usize = 8;
+
 /// The steps so far.
 #[derive(Default)]
 pub struct Report {
@@ -41,7 +44,8 @@ impl Report {
                 Ok(()) => "ok".to_owned(),
                 Err(error) => {
                     failed.push(name.as_str());
-                    format!("FAILED: {}", format!("{error:#}").lines().next().unwrap_or_default())
+                    let lines: Vec<_> = format!("{error:#}").lines().take(SUMMARY_LINES).map(String::from).collect();
+                    format!("FAILED: {}", lines.join("\n    "))
                 }
             };
             println!("{name:width$} {:6.1} s  {verdict}", time.as_secs_f64());
@@ -53,4 +57,21 @@ impl Report {
         ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
         Ok(())
     }
+}
+
+/// One result for several that must all succeed, so that a failure hides none of the others.
+pub fn all(results: impl IntoIterator<Item = Result<()>>) -> Result<()> {
+    let errors: Vec<String> = results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+    ensure!(errors.is_empty(), "{}", errors.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn steps_go_on_after_a_failure_and_the_end_names_each() {
+    let mut report = Report::default();
+    report.step("first", |_| all([Err(anyhow::anyhow!("a")), Ok(()), Err(anyhow::anyhow!("b"))]));
+    report.step("second", |_| Ok(()));
+    report.step("third", |_| anyhow::bail!("c"));
+    assert_eq!(report.steps[0].2.as_ref().unwrap_err().to_string(), "a\nb");
+    assert_eq!(report.finish().unwrap_err().to_string(), "failed: first, third");
 }

@@ -119,3 +119,17 @@ pub fn describe(command: &Command) -> String {
     });
     words.collect::<Vec<_>>().join(" ")
 }
+
+/// Fails, saying why, where [`with_hosts`] and [`isolated`] cannot work.
+pub fn require_namespaces() -> Result<()> {
+    ensure!(is_root(), "needs root, to make network namespaces");
+    output(&mut isolated("true")).map(drop).context("cannot make a network namespace (a container needs --privileged)")
+}
+
+/// The files of a folder, in order of name.
+pub fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    let entries = dir.read_dir().with_context(|| format!("cannot list {}", dir.display()))?;
+    let mut files = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    files.sort();
+    Ok(files)
+}

@@ -1,24 +1,90 @@
 //! `cargo xtask test`: every check that a change must pass.
 
-use anyhow::Result;
+mod api;
+mod layers;
+mod lints;
+mod metadata;
+mod packaging;
+mod suites;
 
+use anyhow::{Result, ensure};
+use clap::builder::PossibleValuesParser;
+
+use crate::debian::{self, HOSTS, LAUNCHERS, NATIVE, Packages};
 use crate::report::Report;
-use crate::{build, shell};
+use crate::shell;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Install the Debian packages that are missing.
+    /// Install the Debian packages that are missing. Needs root.
     #[arg(long)]
     install: bool,
+    /// Run only these steps.
+    #[arg(long, value_name = "STEP", value_delimiter = ',', value_parser = step_names())]
+    only: Vec<String>,
+    /// Make the snapshot of the public API match the code, where the step `api` would fail.
+    #[arg(long)]
+    bless: bool,
 }
 
-pub fn run(_args: &Args) -> Result<()> {
+struct Step {
+    name: &'static str,
+    packages: &'static [Packages],
+    /// Whether it makes network namespaces, which takes root.
+    namespaces: bool,
+    run: fn(&Args, &mut Report) -> Result<()>,
+}
+
+const SHELLCHECK: Packages = &["shellcheck"];
+const GIT: Packages = &["git"];
+
+#[rustfmt::skip]
+const STEPS: &[Step] = &[
+    Step { name: "fmt", namespaces: false, packages: &[], run: |_, _| lints::rustfmt() },
+    Step { name: "shellcheck", namespaces: false, packages: &[SHELLCHECK], run: |_, _| lints::shellcheck() },
+    Step { name: "layers", namespaces: false, packages: &[], run: |_, _| layers::check() },
+    Step { name: "build", namespaces: false, packages: &[NATIVE], run: |_, _| crate::build::workspace().map(drop) },
+    Step { name: "tests", namespaces: true, packages: &[NATIVE, HOSTS, LAUNCHERS], run: |_, report| suites::tests(report) },
+    Step { name: "doctests", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::doctests() },
+    Step { name: "examples", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::examples() },
+    Step { name: "clippy", namespaces: false, packages: &[NATIVE], run: |_, _| lints::clippy() },
+    Step { name: "features", namespaces: false, packages: &[NATIVE], run: |_, _| lints::features() },
+    Step { name: "api", namespaces: false, packages: &[NATIVE], run: |args, _| api::check(args.bless) },
+    Step { name: "doc", namespaces: false, packages: &[NATIVE], run: |_, _| lints::rustdoc() },
+    Step { name: "package", namespaces: true, packages: &[NATIVE, HOSTS, GIT], run: |_, _| packaging::from_packages() },
+    Step { name: "git", namespaces: true, packages: &[NATIVE, HOSTS, GIT], run: |_, _| packaging::from_git() },
+];
+
+fn step_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(STEPS.iter().map(|step| step.name))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let chosen = |step: &&Step| args.only.is_empty() || args.only.iter().any(|name| name == step.name);
     let mut report = Report::default();
-    report.step("fmt", |_| shell::run(&mut shell::cargo("fmt --all --check")));
-    report.step("tests", |_| {
-        build::workspace()?;
-        let args = "test --offline --workspace --all-features -- --include-ignored".split(' ');
-        shell::run(shell::isolated(shell::cargo_path()).args(args))
-    });
+    if args.install {
+        let packages: Vec<Packages> = STEPS.iter().filter(chosen).flat_map(|step| step.packages).copied().collect();
+        report.step("install", |_| debian::install(&packages));
+    }
+    for step in STEPS.iter().filter(chosen) {
+        match step.can_run() {
+            Ok(()) => report.step(step.name, |report| (step.run)(args, report)),
+            Err(why) if shell::in_ci() || !args.only.is_empty() => report.step(step.name, |_| Err(why)),
+            Err(why) => {
+                report.leave_out(step.name, format_args!("{why:#}"));
+                if step.name == "tests" {
+                    report.step("plain tests", |_| shell::run(&mut shell::cargo("test --no-fail-fast")));
+                }
+            }
+        }
+    }
     report.finish()
+}
+
+impl Step {
+    fn can_run(&self) -> Result<()> {
+        let missing = debian::missing(self.packages)?;
+        ensure!(missing.is_empty(), "needs {}; --install installs them", missing.join(", "));
+        if self.namespaces { shell::require_namespaces() } else { Ok(()) }
+    }
 }

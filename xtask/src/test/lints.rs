@@ -1,0 +1,45 @@
+//! The checks that read code and run none of it.
+
+use std::fs;
+
+use anyhow::Result;
+
+use super::metadata;
+use crate::report::all;
+use crate::shell::{self, cargo, root, run};
+
+pub fn rustfmt() -> Result<()> {
+    run(&mut cargo("fmt --all --check"))
+}
+
+pub fn shellcheck() -> Result<()> {
+    let mut scripts = shell::files_in(&root().join("xtask/scripts"))?;
+    scripts.push(root().join(".ci/run"));
+    scripts.retain(|path| {
+        fs::read_to_string(path).is_ok_and(|text| text.lines().next().is_some_and(|line| line.ends_with("sh")))
+    });
+    run(shell::command("shellcheck").args(scripts))
+}
+
+pub fn clippy() -> Result<()> {
+    run(&mut cargo("clippy --workspace --all-targets --all-features --keep-going -- --deny warnings"))
+}
+
+/// Each package by itself, with no feature and with each one alone: the whole workspace hides a missing `cfg`.
+pub fn features() -> Result<()> {
+    let mut results = Vec::new();
+    for package in metadata::published()? {
+        // wireup-ucx needs one of its two bindings.
+        let none = (package.name != "wireup-ucx").then_some("");
+        for feature in none.into_iter().chain(package.features.iter().map(String::as_str)) {
+            let build = format!("--package {} --no-default-features --features={feature}", package.name);
+            results.push(run(&mut cargo(&format!("clippy {build} -- --deny warnings"))));
+        }
+    }
+    all(results)
+}
+
+pub fn rustdoc() -> Result<()> {
+    let mut doc = cargo("doc --workspace --all-features --no-deps --keep-going");
+    run(doc.env("RUSTDOCFLAGS", "--deny warnings"))
+}

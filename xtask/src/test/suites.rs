@@ -1,0 +1,74 @@
+//! Runs the tests and the examples, each in a namespace that has loopback alone.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::build::{self, Executable, Kind};
+use crate::report::{Report, all};
+use crate::shell;
+
+/// A test program that takes longer has hung.
+const LIMIT_SECONDS: u32 = 600;
+
+/// Test programs and examples that need a set-up of their own, which another step gives them.
+const RUN_ELSEWHERE: &[(&str, &str)] = &[];
+
+/// Whether the ignored tests of this program need an RDMA device. `hw-test` runs those.
+fn needs_device(test: &Executable) -> bool {
+    test.package == "wireup-verbs" || test.name == "verbs"
+}
+
+/// Tests that run only on request: a part of their name, and how to run them.
+const ON_REQUEST: &[(&str, &str)] = &[];
+
+pub fn tests(report: &mut Report) -> Result<()> {
+    let built = build::workspace()?;
+    for (name, how) in ON_REQUEST {
+        report.leave_out(format_args!("tests named *{name}*"), how);
+    }
+    all(runnable(&built.0, Kind::Test).map(|test| {
+        let mut command = shell::isolated_within(LIMIT_SECONDS, &test.path);
+        command.args((!needs_device(test)).then_some("--include-ignored"));
+        command.args(ON_REQUEST.iter().flat_map(|(name, _)| ["--skip", name]));
+        run_in_package(test, &mut command)
+    }))
+}
+
+pub fn doctests() -> Result<()> {
+    // Cargo can download nothing from inside the namespace.
+    build::workspace()?;
+    let args = "test --doc --offline --workspace --all-features --no-fail-fast";
+    shell::run(shell::isolated_within(LIMIT_SECONDS, shell::cargo_path()).args(args.split(' ')))
+}
+
+/// The examples of wireup-group are ranks of a job. The others stand alone.
+pub fn examples() -> Result<()> {
+    let built = build::workspace()?;
+    all(runnable(&built.0, Kind::Example).map(|example| {
+        if example.package == "wireup-group" {
+            let mut job = shell::isolated_within(LIMIT_SECONDS, built.wireup()?);
+            run_in_package(example, job.args(["run", "-n", "4", "--"]).arg(&example.path))
+        } else {
+            run_in_package(example, &mut shell::isolated_within(LIMIT_SECONDS, &example.path))
+        }
+    }))
+}
+
+fn runnable(built: &[Executable], kind: Kind) -> impl Iterator<Item = &Executable> {
+    let mut chosen: Vec<_> = built.iter().filter(|it| it.kind == kind).collect();
+    chosen.retain(|it| !RUN_ELSEWHERE.contains(&(it.package.as_str(), it.name.as_str())));
+    chosen.sort_by_key(|it| (&it.package, &it.name));
+    chosen.into_iter()
+}
+
+/// Runs a command in the folder and environment that cargo would give it.
+fn run_in_package(executable: &Executable, command: &mut Command) -> Result<()> {
+    let Executable { package, name, .. } = executable;
+    let folder = shell::root().join(package);
+    println!("\n--> {package} {name}");
+    let status = command.env("CARGO_MANIFEST_DIR", &folder).current_dir(folder).status();
+    let status = status.with_context(|| format!("cannot start {package} {name}"))?;
+    anyhow::ensure!(status.success(), "{package} {name} failed ({status})");
+    Ok(())
+}
