@@ -1,0 +1,66 @@
+//! Warnings about variables that look like ours and are not.
+
+use super::Environment;
+
+const KNOWN: [&str; 18] = [
+    "WIREUP_ATTEMPT",
+    "WIREUP_HOSTFILE",
+    "WIREUP_INTERFACES",
+    "WIREUP_JOB",
+    "WIREUP_LISTEN_PORTS",
+    "WIREUP_LOCAL_RANK",
+    "WIREUP_LOG",
+    "WIREUP_PEER_TIMEOUT",
+    "WIREUP_PMIX_LIBRARY",
+    "WIREUP_RANK",
+    "WIREUP_RDMA_DEVICES",
+    "WIREUP_ROOT",
+    "WIREUP_ROOT_FD",
+    "WIREUP_RUNTIME_DIR",
+    "WIREUP_SECRET",
+    "WIREUP_SIZE",
+    "WIREUP_TIMEOUT",
+    "WIREUP_TRANSPORT",
+];
+
+/// Words that other systems use for our settings.
+const SYNONYMS: [(&str, &str); 5] = [
+    ("IFNAME", "WIREUP_INTERFACES"),
+    ("WORLD_SIZE", "WIREUP_SIZE"),
+    ("ADDR", "WIREUP_ROOT"),
+    ("_PORT", "WIREUP_ROOT"),
+    ("HCA", "WIREUP_RDMA_DEVICES"),
+];
+
+const MAX_WARNINGS: usize = 8;
+const MAX_NAME_BYTES: usize = 64;
+
+/// One line for each such variable. Values are never shown: a misspelt secret is still a secret.
+pub(super) fn warnings(env: &Environment) -> Vec<String> {
+    env.names()
+        .filter(|name| name.len() <= MAX_NAME_BYTES && !KNOWN.contains(name) && !name.starts_with("WIREUP_TEST_"))
+        .filter(|name| name.to_ascii_uppercase().replace(['_', '-'], "").starts_with("WIREUP"))
+        .filter(|name| !is_service_link(name, env))
+        .take(MAX_WARNINGS)
+        .map(|name| {
+            let hint = nearest(&name.to_ascii_uppercase()).map(|known| format!("; did you mean {known}?"));
+            let name = wireup_core::printable(name);
+            format!("{name} is not a setting of wireup and is ignored{}", hint.unwrap_or_default())
+        })
+        .collect()
+}
+
+fn nearest(name: &str) -> Option<&'static str> {
+    let (distance, known) = KNOWN.into_iter().map(|known| (strsim::osa_distance(name, known), known)).min()?;
+    let synonym = || SYNONYMS.into_iter().find(|(word, _)| name.contains(word)).map(|(_, known)| known);
+    let related = || KNOWN.into_iter().find(|known| name.starts_with(known) || known.ends_with(&name[6..]));
+    if distance <= 2 { Some(known) } else { synonym().or_else(related) }
+}
+
+/// Kubernetes sets a family of variables for each Service, and a Service may well be named wireup or wireup-root.
+fn is_service_link(name: &str, env: &Environment) -> bool {
+    let family = |mark| name.match_indices(mark).any(|(at, _)| env.has(&format!("{}_SERVICE_HOST", &name[..at])));
+    family("_SERVICE_")
+        || family("_PORT")
+        || (name.contains("_PORT") && env.text(name).is_some_and(|v| v.contains("://")))
+}
