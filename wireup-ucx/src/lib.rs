@@ -1,1 +1,41 @@
-//! UCX transport for wireup.
+#![doc = include_str!("../README.md")]
+
+#[cfg(not(any(feature = "ucx1-sys", feature = "system")))]
+compile_error!("wireup-ucx needs one of its features `ucx1-sys` and `system`");
+
+mod builder;
+mod ffi;
+mod frame;
+mod host;
+mod locator;
+mod order;
+mod resources;
+mod routes;
+mod side;
+mod table;
+mod transport;
+
+pub use builder::{Addressing, UcxBuilder};
+pub use resources::Resource;
+pub use transport::UcxTransport;
+
+use wireup_core::{Error, InterfaceFilter};
+
+/// The version of the UCX library that this process has loaded, which need not be the one it was built with.
+///
+/// ```
+/// assert!(wireup_ucx::version().starts_with("1."));
+/// ```
+pub fn version() -> String {
+    let (major, minor, release) = ffi::version();
+    format!("{major}.{minor}.{release}")
+}
+
+/// What UCX offers here, and what would be used under `interfaces`. Short for [`UcxBuilder::survey`].
+pub fn survey(interfaces: Option<&InterfaceFilter>) -> Result<Vec<Resource>, Error> {
+    let builder = UcxTransport::builder();
+    match interfaces {
+        Some(filter) => builder.interfaces(filter.clone()).survey(),
+        None => builder.survey(),
+    }
+}

@@ -1,0 +1,247 @@
+//! Settings, and opening UCX under them.
+
+use std::net::{IpAddr, SocketAddr};
+use std::{env, io};
+
+use mio::net::TcpListener;
+use wireup_core::transport::{Nic, TransportInfo};
+use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange};
+
+use crate::ffi::{self, Context, InitError, Status, Worker};
+use crate::host::{self, Host};
+use crate::locator::{Locator, Proofs};
+use crate::resources::{self, Policy, Resource};
+use crate::{UcxTransport, side};
+
+/// How often the system is asked for a port, in search of one that is free on every address.
+const ANY_PORT_TRIES: u32 = 16;
+
+/// How peers make their UCP endpoints to this transport. Each transport can dial both kinds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Addressing {
+    /// From its worker address, which they fetch over a small TCP side channel.
+    #[default]
+    WorkerAddress,
+    /// By host and port, through a UCP listener and UCX's own connection manager.
+    HostAndPort,
+}
+
+/// Settings for a [`UcxTransport`]. UCX's own `UCX_*` variables apply as well, and the environment is never changed.
+///
+/// ```
+/// use wireup_ucx::{Addressing, UcxTransport};
+///
+/// let builder = UcxTransport::builder().interfaces("lo".parse()?).option("TLS", "tcp");
+/// assert!(builder.survey()?.iter().all(|resource| resource.used == (resource.device == "lo")));
+/// let transport = builder.addressing(Addressing::HostAndPort).build()?;
+/// # Ok::<(), wireup_core::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct UcxBuilder {
+    interfaces: Option<InterfaceFilter>,
+    listen_ports: Option<PortRange>,
+    devices: Option<String>,
+    addressing: Addressing,
+    options: Vec<(String, String)>,
+}
+
+impl UcxBuilder {
+    /// The interfaces that the side channel and UCX's `tcp` may use. By default, all that are up and lead somewhere.
+    pub fn interfaces(mut self, filter: InterfaceFilter) -> UcxBuilder {
+        self.interfaces = Some(filter);
+        self
+    }
+
+    /// The ports to listen on. A transport takes one for itself, and UCX's `tcp` one more on each interface.
+    pub fn listen_ports(mut self, ports: PortRange) -> UcxBuilder {
+        self.listen_ports = Some(ports);
+        self
+    }
+
+    /// The RDMA devices that UCX may use, as `name[:port],...`. By default all, unless only loopback is in use.
+    pub fn devices(mut self, devices: &str) -> UcxBuilder {
+        self.devices = Some(devices.to_owned()).filter(|devices| !devices.trim().is_empty());
+        self
+    }
+
+    /// How peers make their endpoints to this transport.
+    pub fn addressing(mut self, addressing: Addressing) -> UcxBuilder {
+        self.addressing = addressing;
+        self
+    }
+
+    /// One of UCX's settings, as `ucp_config_modify` names it: `TLS` stands for `UCX_TLS`, and overrides it.
+    pub fn option(mut self, name: &str, value: &str) -> UcxBuilder {
+        self.options.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Lists what UCX offers under its own settings, and what these settings leave of it. Nothing listens meanwhile.
+    pub fn survey(&self) -> Result<Vec<Resource>, Error> {
+        self.judge(&Host::discover(self.interfaces.as_ref())?)
+    }
+
+    /// Opens UCX and starts to listen.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unavailable`], quoting the settings, if they leave UCX no transport or nowhere to listen.
+    /// [`ErrorKind::Settings`] if UCX does not accept one of them.
+    pub fn build(self) -> Result<UcxTransport, Error> {
+        let host = Host::discover(self.interfaces.as_ref())?;
+        let resources = self.judge(&host)?;
+        if !resources.iter().any(Resource::carries_messages) {
+            let found =
+                resources.iter().map(|found| format!("{}/{} ({})", found.transport, found.device, found.reason));
+            return Err(self.unavailable(&format!("has no usable transport among {}", join(found, ", "))));
+        }
+        let listening = host.listening();
+        if listening.is_empty() {
+            return Err(self.unavailable("has no usable interface to listen on"));
+        }
+        let addresses: Vec<IpAddr> = listening.iter().map(|interface| interface.ip).collect();
+
+        let context = self.open(&self.options_for(&resources))?;
+        let failed = |status| self.unavailable(&format!("cannot create a worker: {status}"));
+        let mut worker = Worker::new(context).map_err(failed)?;
+        let address = worker.address().map_err(failed)?;
+        if address.len() > u16::MAX.into() {
+            return Err(self.unavailable("has a worker address of over 64 KiB; name fewer devices"));
+        }
+        let (listeners, port) = self.listen(&mut worker, &addresses)?;
+
+        let process = host::process();
+        let proofs = Proofs { dialler: random()?, listener: random()? };
+        let locator = Locator { addressing: self.addressing, port, network: process.network as u32, proofs, addresses };
+        // UCX spreads a link over its devices by itself, so to the protocol they are all one.
+        let used = || resources.iter().filter(|resource| resource.used);
+        let mut devices = network_devices(&resources);
+        devices.retain(|device| *device != "lo" || host.is_loopback_only());
+        let name = if devices.is_empty() { "memory".to_owned() } else { devices.join("+") };
+        let mut info = TransportInfo::new("ucx", process, vec![Nic::new(name, None, locator.encode())]);
+        let names = used().map(|resource| format!("{}/{}", resource.transport, resource.device));
+        info.detail = format!("UCX {} ({})", crate::version(), join(names, ", "));
+        UcxTransport::new(worker, address, listeners, locator, host, info, random()? as u32)
+            .map_err(|error| self.unavailable(&format!("cannot be polled: {}", side::link_error(&error))))
+    }
+
+    fn judge(&self, host: &Host) -> Result<Vec<Resource>, Error> {
+        let is_off = |value: String| matches!(&*value.to_lowercase(), "n" | "no" | "0" | "off");
+        let policy = Policy {
+            host,
+            rdma_devices: self.devices.as_ref().map(|list| list.split(',').map(str::trim).collect()),
+            devices_named: self.users_value("NET_DEVICES").is_some_and(|value| value != "all"),
+            shared_memory_barred: self.users_value("MM_ERROR_HANDLING").is_some_and(is_off),
+        };
+        Ok(resources::judge(&self.open(&self.options)?.describe(), &policy))
+    }
+
+    /// What the user has told UCX about `name`, if anything.
+    fn users_value(&self, name: &str) -> Option<String> {
+        let option = self.options.iter().rfind(|(option, _)| option == name);
+        option.map(|(_, value)| value.clone()).or_else(|| env::var(format!("UCX_{name}")).ok())
+    }
+
+    /// The user's options and ours. UCX warns of any that no open transport takes, so only those that apply are set.
+    fn options_for(&self, resources: &[Resource]) -> Vec<(String, String)> {
+        let mut options = self.options.clone();
+        // This can only narrow the user's list, from which the resources came.
+        options.push(("NET_DEVICES".to_owned(), network_devices(resources).join(",")));
+        let mut unless_set = |prefix: &str, name: &str, value: String| {
+            let full = format!("{prefix}{name}");
+            if self.users_value(&full).is_none() && self.users_value(name).is_none() {
+                // A transport's own settings go without its prefix until 1.17.
+                options.push((if ffi::version() < (1, 17, 0) { name.to_owned() } else { full }, value));
+            }
+        };
+        if resources.iter().any(|resource| resource.used && resource.is_shared_memory()) {
+            // Otherwise UCX leaves shared memory out of endpoints that survive their peer.
+            unless_set("", "MM_ERROR_HANDLING", "y".to_owned());
+        }
+        if resources.iter().any(|resource| resource.used && resource.transport == "tcp") {
+            // Otherwise making an endpoint blocks in `connect`.
+            unless_set("TCP_", "CONN_NB", "y".to_owned());
+            if let Some(ports) = self.listen_ports {
+                unless_set("TCP_", "PORT_RANGE", ports.to_string());
+            }
+        }
+        options
+    }
+
+    fn open(&self, options: &[(String, String)]) -> Result<Context, Error> {
+        let refused = |what: String| Error::new(ErrorKind::Settings, Phase::Setup, self.explain(&what));
+        Context::new(options).map_err(|error| match error {
+            InitError::Environment(status) => refused(format!("cannot read its settings: {status}")),
+            InitError::Option(index, status) => {
+                refused(format!("does not accept {}=\"{}\": {status}", options[index].0, options[index].1))
+            }
+            InitError::Init(Status::NO_DEVICE) => self.unavailable("has no usable transport"),
+            InitError::Init(status) => self.unavailable(&format!("cannot start: {status}")),
+        })
+    }
+
+    fn listen(&self, worker: &mut Worker, addresses: &[IpAddr]) -> Result<(Vec<TcpListener>, u16), Error> {
+        let ports: Vec<u16> = match self.listen_ports {
+            // From the top, because UCX's `tcp` fills the range from the bottom.
+            Some(range) => range.ports().rev().collect(),
+            None => vec![0; ANY_PORT_TRIES as usize],
+        };
+        for port in ports {
+            let (listeners, port) = match side::listen(addresses, port) {
+                Ok(bound) => bound,
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => continue,
+                Err(error) => return Err(self.unavailable(&format!("cannot listen: {}", side::link_error(&error)))),
+            };
+            if self.addressing == Addressing::WorkerAddress {
+                return Ok((listeners, port));
+            }
+            // That was only to find the port, as UCX logs an error for each one that is taken.
+            drop(listeners);
+            match addresses.iter().try_for_each(|&ip| worker.listen(SocketAddr::new(ip, port))) {
+                Ok(()) => return Ok((Vec::new(), port)),
+                Err(Status::BUSY) => worker.stop_listening(),
+                Err(status) => return Err(self.unavailable(&format!("cannot listen: {status}"))),
+            }
+        }
+        Err(self.unavailable("has no free port to listen on"))
+    }
+
+    fn unavailable(&self, what: &str) -> Error {
+        Error::new(ErrorKind::Unavailable, Phase::Setup, self.explain(what))
+    }
+
+    fn explain(&self, what: &str) -> String {
+        let mut settings: Vec<String> = env::vars_os()
+            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"UCX_"))
+            .map(|(name, value)| format!("{}=\"{}\"", name.display(), value.display()))
+            .collect();
+        settings.sort();
+        settings.extend(self.options.iter().map(|(name, value)| format!("option {name}=\"{value}\"")));
+        settings
+            .push(self.interfaces.as_ref().map_or("automatic interfaces".into(), |it| format!("interfaces \"{it}\"")));
+        settings.extend(self.devices.iter().map(|devices| format!("RDMA devices \"{devices}\"")));
+        settings.extend(self.listen_ports.map(|ports| format!("listen ports {ports}")));
+        format!("UCX {} {what}; the settings are {}", crate::version(), settings.join(", "))
+    }
+}
+
+fn network_devices(resources: &[Resource]) -> Vec<&str> {
+    let network = resources.iter().filter(|resource| resource.used && resource.is_network());
+    let mut devices: Vec<&str> = network.map(|resource| &*resource.device).collect();
+    devices.sort_unstable();
+    devices.dedup();
+    devices
+}
+
+fn join(items: impl Iterator<Item = String>, separator: &str) -> String {
+    items.collect::<Vec<_>>().join(separator)
+}
+
+fn random() -> Result<u64, Error> {
+    getrandom::u64().map_err(no_randomness)
+}
+
+pub fn no_randomness(error: getrandom::Error) -> Error {
+    Error::new(ErrorKind::Unavailable, Phase::Setup, format!("the system gives no random numbers: {error}"))
+}

@@ -1,0 +1,354 @@
+//! Making links.
+//!
+//! By worker address, the two ends first exchange offers over the side channel; by host and port, UCX's connection
+//! manager does the like. Either way the dialler then sends `Open` through UCX and the listener answers it, and only
+//! that is reported. A flush would not do: it succeeds against a stopped peer.
+
+use std::io::ErrorKind;
+use std::mem;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use mio::net::TcpStream;
+use mio::{Interest, Token};
+use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
+
+use super::link::{Dial, Link, Stage};
+use super::{Timer, UcxTransport};
+use crate::ffi::{ConnRequest, EndpointId, Protocol, Status};
+use crate::frame::Head;
+use crate::locator::Locator;
+use crate::side::{self, Channel, Offer};
+use crate::{Addressing, routes, table};
+
+/// Accepted links that have not shown the proof. One more displaces the oldest.
+const MAX_STRANGERS: usize = 64;
+/// Requests at a UCP listener that may wait while this end is not accepting.
+const MAX_REQUESTS: usize = 4096;
+const ACCEPTS_PER_POLL: usize = 32;
+/// How long an accepted link may stay unknown to the protocol, which cannot end it.
+const ACCEPT_LIMIT: Duration = Duration::from_secs(60);
+/// How long to leave the listeners alone after running out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a refusal at one of a peer's addresses waits for the others, which may never answer.
+const REFUSAL_GRACE: Duration = Duration::from_millis(300);
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
+
+impl UcxTransport {
+    pub(super) fn start_dial(&mut self, locator: &[u8]) -> Result<u64, LinkError> {
+        let locator = Locator::decode(locator)
+            .ok_or(LinkError::new(LinkErrorKind::Malformed, "the address is not one of wireup's UCX transport"))?;
+        if self.links.len() >= table::MAX_ENTRIES {
+            return Err(LinkError::new(LinkErrorKind::Exhausted, format!("the limit is {} links", table::MAX_ENTRIES)));
+        }
+        let candidates = self.host.candidates(&locator.addresses, locator.network == self.locator.network);
+        let dial = Dial {
+            proofs: locator.proofs,
+            worker: (locator.addressing == Addressing::WorkerAddress).then(|| locator.worker()),
+            untried: candidates.into_iter().map(|ip| SocketAddr::new(ip, locator.port)).collect(),
+            racing: Vec::new(),
+            error: None,
+        };
+        let key = self.links.insert(Link::new(Stage::Dialling(Box::new(dial))));
+        self.try_addresses(key);
+        Ok(key)
+    }
+
+    /// Tries the addresses that are left: all at once for a side channel, and the next one for a UCP listener.
+    fn try_addresses(&mut self, key: u64) {
+        let Some(Link { stage: Stage::Dialling(dial), .. }) = self.links.get_mut(key) else { return };
+        if dial.worker.is_none() && !dial.untried.is_empty() {
+            return match self.worker.connect_listener(dial.untried.remove(0)) {
+                Ok(endpoint) => {
+                    let proof = dial.proofs.dialler;
+                    self.attach(key, endpoint);
+                    self.send_open(key, proof);
+                }
+                Err(status) => self.on_listener_error(key, status),
+            };
+        }
+        for address in mem::take(&mut dial.untried) {
+            let stream = TcpStream::connect(address).and_then(|mut stream| {
+                self.poller.registry().register(&mut stream, Token(key as usize), BOTH_WAYS)?;
+                Ok(stream)
+            });
+            match stream {
+                Ok(stream) => dial.racing.push((address, stream)),
+                Err(error) => dial.note(side::link_error(&error)),
+            }
+        }
+        if dial.racing.is_empty() {
+            let error = dial.take_error();
+            self.fail(key, error, Duration::ZERO);
+        }
+    }
+
+    /// One address of a dial has failed.
+    fn try_next(&mut self, key: u64, error: LinkError) {
+        self.detach(key);
+        let Some(Link { stage: Stage::Dialling(dial), channel, .. }) = self.links.get_mut(key) else { return };
+        *channel = None;
+        dial.note(error);
+        self.try_addresses(key);
+    }
+
+    pub(super) fn on_listener_error(&mut self, key: u64, status: Status) {
+        let error = match status {
+            Status::NOT_CONNECTED | Status::REJECTED => {
+                LinkError::new(LinkErrorKind::Refused, format!("connection refused: {status}"))
+            }
+            _ => routes::link_error(status, "connect"),
+        };
+        self.try_next(key, error);
+    }
+
+    pub(super) fn on_socket(&mut self, key: u64) {
+        let Some(link) = self.links.get_mut(key).filter(|link| link.ending.is_none()) else { return };
+        let Some(channel) = &mut link.channel else { return self.on_racing(key) };
+        let written = channel.write();
+        match &link.stage {
+            _ if link.endpoint.is_some() => {
+                if let Err(error) = written.and_then(|()| channel.watch()) {
+                    self.on_hang_up(key, error);
+                }
+            }
+            Stage::Dialling(dial) => match written.and_then(|()| channel.receive(dial.proofs.listener)) {
+                Ok(Some(answer)) => self.on_answer(key, &answer),
+                Ok(None) => {}
+                Err(error) => self.try_next(key, error),
+            },
+            _ => match channel.receive(self.locator.proofs.dialler) {
+                Ok(Some(offer)) => self.on_offer(key, &offer),
+                Ok(None) => {}
+                Err(error) => {
+                    tracing::debug!(%error, "dropped a stranger on the UCX side channel");
+                    if error.kind == LinkErrorKind::Refused {
+                        // They may be looking for an earlier owner of this port. If this is lost they see a reset.
+                        let _ = channel.send(&Offer::default());
+                    }
+                    self.remove(key);
+                }
+            },
+        }
+    }
+
+    fn on_racing(&mut self, key: u64) {
+        let Some(Link { stage: Stage::Dialling(dial), channel, deadline, .. }) = self.links.get_mut(key) else {
+            return;
+        };
+        let Some(worker) = dial.worker else { return };
+        let mut winner = None;
+        for (address, stream) in mem::take(&mut dial.racing) {
+            match stream.take_error().unwrap_or_else(Some) {
+                Some(error) => dial.note(side::link_error(&error)),
+                None if winner.is_none() && stream.peer_addr().is_ok() => winner = Some(stream),
+                None => dial.racing.push((address, stream)),
+            }
+        }
+        let Some(stream) = winner else {
+            if dial.racing.is_empty() {
+                self.try_addresses(key);
+            } else if dial.is_refused() && deadline.is_none() {
+                self.set_deadline(key, Some(REFUSAL_GRACE));
+            }
+            return;
+        };
+        dial.untried = dial.racing.drain(..).map(|(address, _)| address).collect();
+        let offer = Offer {
+            proof: dial.proofs.dialler,
+            worker: self.locator.worker(),
+            link: key,
+            generation: self.routes.generation(worker),
+            address: self.address.clone(),
+        };
+        let sent = channel.insert(Channel::new(stream)).send(&offer);
+        self.set_deadline(key, None);
+        match sent {
+            Ok(()) => self.on_socket(key),
+            Err(error) => self.try_next(key, error),
+        }
+    }
+
+    fn on_offer(&mut self, key: u64, offer: &Offer) {
+        self.strangers.retain(|&stranger| stranger != key);
+        let generation = offer.generation.max(self.routes.generation(offer.worker));
+        let answer = Offer {
+            proof: self.locator.proofs.listener,
+            worker: self.locator.worker(),
+            link: key,
+            generation,
+            address: self.address.clone(),
+        };
+        // Answered even if this end cannot connect: the dialler then meets the same error, and can report it.
+        let joined = self.join(key, offer, generation);
+        let sent = self.links.get_mut(key).and_then(|link| link.channel.as_mut()).map(|channel| channel.send(&answer));
+        match joined.and(sent.unwrap_or(Ok(()))) {
+            Ok(()) => self.on_socket(key),
+            Err(error) => {
+                tracing::debug!(%error, "could not accept a UCX link");
+                self.remove(key);
+            }
+        }
+    }
+
+    fn on_answer(&mut self, key: u64, answer: &Offer) {
+        let Some(Link { stage: Stage::Dialling(dial), .. }) = self.links.get(key) else { return };
+        let proof = dial.proofs.dialler;
+        match self.join(key, answer, answer.generation) {
+            Ok(()) => {
+                self.send_open(key, proof);
+                self.on_socket(key);
+            }
+            Err(error) => self.fail(key, error, Duration::ZERO),
+        }
+    }
+
+    /// Puts a link on the endpoint of `generation` to the sender of `offer`.
+    fn join(&mut self, key: u64, offer: &Offer, generation: u32) -> Result<(), LinkError> {
+        if let Some(old) = self.routes.superseded(offer, generation) {
+            self.fail_endpoint(old, &LinkError::new(LinkErrorKind::Reset, "the peer has closed its UCX endpoint"));
+        }
+        let endpoint = self.routes.reach(&mut self.worker, offer, generation)?;
+        self.attach(key, endpoint);
+        if let Some(link) = self.links.get_mut(key) {
+            link.remote = offer.link;
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, key: u64, endpoint: EndpointId) {
+        if let Some(link) = self.links.get_mut(key) {
+            link.endpoint = Some(endpoint);
+            if let Some(timer) = self.routes.attach(endpoint, key) {
+                self.timers.remove(&(timer, Timer::Settle(endpoint)));
+                self.timers.remove(&(timer, Timer::Idle(endpoint)));
+            }
+        }
+    }
+
+    fn send_open(&mut self, key: u64, proof: u64) {
+        self.send_frame(key, Protocol::Introduced, Head::Open { sender: key }, &[&proof.to_le_bytes()]);
+    }
+
+    /// `key` is zero from a dialler at a UCP listener, which is known by its endpoint.
+    pub(super) fn on_open(
+        &mut self,
+        key: u64,
+        from: Option<EndpointId>,
+        sender: u64,
+        proof: &[u8],
+        sink: &mut dyn Sink,
+    ) {
+        let key = match (key, from.and_then(|endpoint| self.routes.get_mut(endpoint))) {
+            (0, Some(route)) if route.shared_with.is_none() => route.links.first().copied().unwrap_or(0),
+            _ => key,
+        };
+        let Some(link) = self.links.get_mut(key).filter(|link| link.endpoint.is_some()) else { return };
+        let ours = self.locator.proofs;
+        match &link.stage {
+            Stage::Dialling(dial) if proof == dial.proofs.listener.to_le_bytes() => {
+                (link.stage, link.remote) = (Stage::Up, sender);
+                sink.connected(LinkId(key));
+            }
+            Stage::Dialling(_) => {
+                self.try_next(key, LinkError::new(LinkErrorKind::Refused, "another process listens there now"));
+            }
+            Stage::Accepting { from } if proof == ours.dialler.to_le_bytes() => {
+                sink.accepted(LinkId(key), from);
+                (link.stage, link.remote) = (Stage::Up, sender);
+                if link.ending.is_none() {
+                    self.set_deadline(key, None);
+                }
+                self.strangers.retain(|&stranger| stranger != key);
+                self.send_open(key, ours.listener);
+            }
+            Stage::Accepting { .. } => {
+                // An answer without the proof, upon which the dialler hangs up.
+                link.remote = sender;
+                self.send_open(key, 0);
+            }
+            Stage::Up | Stage::Closing { .. } => {}
+        }
+    }
+
+    pub(super) fn on_request(&mut self, request: ConnRequest) {
+        if self.requests.len() < MAX_REQUESTS { self.requests.push_back(request) } else { self.worker.reject(request) }
+    }
+
+    pub(super) fn can_accept(&self) -> bool {
+        // A request at a UCP listener costs an endpoint and shows its proof late, so these wait for room.
+        let request = !self.requests.is_empty() && self.strangers.len() < MAX_STRANGERS;
+        self.accepting && (self.backlog || request) && self.links.len() < table::MAX_ENTRIES - ACCEPTS_PER_POLL * 64
+    }
+
+    pub(super) fn accept(&mut self, sink: &mut dyn Sink) {
+        while self.strangers.len() < MAX_STRANGERS
+            && let Some(request) = self.requests.pop_front()
+        {
+            let from = self.worker.origin(&request).map_or("an unknown address".to_owned(), |from| from.to_string());
+            match self.worker.accept(request) {
+                Ok(endpoint) => {
+                    let key = self.admit(from, None);
+                    self.attach(key, endpoint);
+                }
+                Err(status) => tracing::debug!(%status, from, "could not accept a UCX endpoint"),
+            }
+        }
+        if !mem::take(&mut self.backlog) {
+            return;
+        }
+        for index in 0..self.listeners.len() {
+            match self.accept_from(index) {
+                Ok(more) => self.backlog |= more,
+                Err(error) => {
+                    sink.accept_failed(side::link_error(&error));
+                    self.timers.insert((Instant::now() + ACCEPT_PAUSE, Timer::Accept));
+                }
+            }
+        }
+    }
+
+    /// True if more may be waiting.
+    fn accept_from(&mut self, listener: usize) -> std::io::Result<bool> {
+        for _ in 0..ACCEPTS_PER_POLL {
+            let (mut stream, from) = match self.listeners[listener].accept() {
+                Ok(accepted) => accepted,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::ConnectionAborted) => continue,
+                Err(error) => return Err(error),
+            };
+            self.poller.registry().register(&mut stream, Token(self.links.next_key() as usize), BOTH_WAYS)?;
+            let key = self.admit(from.to_string(), Some(Channel::new(stream)));
+            self.on_socket(key);
+            if self.strangers.len() > MAX_STRANGERS {
+                self.remove(self.strangers[0]);
+            }
+        }
+        Ok(true)
+    }
+
+    fn admit(&mut self, from: String, channel: Option<Channel>) -> u64 {
+        let key = self.links.insert(Link { channel, ..Link::new(Stage::Accepting { from }) });
+        self.strangers.push_back(key);
+        self.set_deadline(key, Some(ACCEPT_LIMIT));
+        key
+    }
+}
+
+impl Dial {
+    fn is_refused(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.kind == LinkErrorKind::Refused)
+    }
+
+    /// A refusal says that the peer is gone, so it is kept over a mere lack of route.
+    fn note(&mut self, error: LinkError) {
+        if self.error.is_none() || error.kind != LinkErrorKind::Unreachable {
+            self.error = Some(error);
+        }
+    }
+
+    pub(super) fn take_error(&mut self) -> LinkError {
+        let none = "it has no address that the interfaces allowed here can reach";
+        self.error.take().unwrap_or(LinkError::new(LinkErrorKind::Unreachable, none))
+    }
+}

@@ -1,0 +1,238 @@
+//! The transport's state, and the calls that the protocol makes on it.
+
+mod connect;
+mod end;
+mod link;
+mod receive;
+mod send;
+mod sleep;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
+use std::{fmt, io, mem};
+
+use mio::net::TcpListener;
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use wireup_core::transport::{Full, LinkError, LinkId, Sink, TransportInfo};
+use wireup_core::{Buffer, Error, Payload, Time, Transport};
+
+use self::link::{Link, Stage};
+use crate::ffi::{ConnRequest, EndpointId, Inbox, Worker};
+use crate::host::Host;
+use crate::locator::Locator;
+use crate::routes::Routes;
+use crate::table::Table;
+use crate::{UcxBuilder, builder, resources};
+
+/// Any other token is a link's key, which is never this small.
+const WORKER: Token = Token(0);
+const LISTENERS: Token = Token(1);
+/// Rounds of UCX progress in one poll, if each finds work.
+const ROUNDS_PER_POLL: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    /// A link's deadline, whose meaning depends on its stage.
+    Link(u64),
+    /// An ended link's buffers are due.
+    Reclaim(u64),
+    /// An endpoint without links is closed if it is still busy, or else at `Idle`.
+    Settle(EndpointId),
+    Idle(EndpointId),
+    Accept,
+}
+
+/// UCP active messages as a [`Transport`].
+///
+/// It owns one UCP worker. UCX moves nothing unless that is polled, so [`flush`](Transport::flush) answers false more
+/// often than TCP's does. Dropping it waits up to two seconds for links that were closed to deliver their packets.
+pub struct UcxTransport {
+    info: TransportInfo,
+    origin: Instant,
+    host: Host,
+    locator: Locator,
+    address: Vec<u8>,
+    links: Table<Link>,
+    routes: Routes,
+    timers: BTreeSet<(Instant, Timer)>,
+    poller: Poll,
+    events: Events,
+    listeners: Vec<TcpListener>,
+    accepting: bool,
+    /// Whether the listeners may have someone waiting.
+    backlog: bool,
+    requests: VecDeque<ConnRequest>,
+    /// Accepted links that have not shown the proof yet, oldest first.
+    strangers: VecDeque<u64>,
+    /// Buffers of links that ended outside a poll: link, label, buffer.
+    unfilled: Vec<(u64, u64, Buffer)>,
+    inbox: Inbox,
+    /// How often in a row UCX would not let this end sleep, and yet did nothing.
+    restless: u32,
+    worker: Worker,
+}
+
+impl UcxTransport {
+    /// Starts from the default settings.
+    pub fn builder() -> UcxBuilder {
+        UcxBuilder::default()
+    }
+
+    pub(crate) fn new(
+        worker: Worker,
+        address: Vec<u8>,
+        mut listeners: Vec<TcpListener>,
+        locator: Locator,
+        host: Host,
+        info: TransportInfo,
+        seed: u32,
+    ) -> io::Result<UcxTransport> {
+        let poller = Poll::new()?;
+        poller.registry().register(&mut SourceFd(&worker.descriptor().as_raw_fd()), WORKER, Interest::READABLE)?;
+        for listener in &mut listeners {
+            poller.registry().register(listener, LISTENERS, Interest::READABLE)?;
+        }
+        Ok(UcxTransport {
+            info,
+            origin: Instant::now(),
+            host,
+            locator,
+            address,
+            links: Table::new(seed),
+            routes: Routes::default(),
+            timers: BTreeSet::new(),
+            poller,
+            events: Events::with_capacity(256),
+            listeners,
+            accepting: true,
+            backlog: false,
+            requests: VecDeque::new(),
+            strangers: VecDeque::new(),
+            unfilled: Vec::new(),
+            inbox: Inbox::default(),
+            restless: 0,
+            worker,
+        })
+    }
+
+    fn set_deadline(&mut self, key: u64, after: Option<Duration>) {
+        let Some(link) = self.links.get_mut(key) else { return };
+        let deadline = after.map(|after| Instant::now() + after);
+        if let Some(old) = mem::replace(&mut link.deadline, deadline) {
+            self.timers.remove(&(old, Timer::Link(key)));
+        }
+        self.timers.extend(deadline.map(|deadline| (deadline, Timer::Link(key))));
+    }
+
+    fn poll_sockets(&mut self, sink: &mut dyn Sink) {
+        // Only a signal can make this fail, and the events are then still there for the next poll.
+        if self.poller.poll(&mut self.events, Some(Duration::ZERO)).is_ok() {
+            let tokens = self.events.iter().map(|event| event.token());
+            for token in tokens.filter(|&token| token != WORKER).collect::<Vec<_>>() {
+                match token {
+                    LISTENERS => self.backlog = true,
+                    Token(key) => self.on_socket(key as u64),
+                }
+            }
+        }
+        if self.can_accept() {
+            self.accept(sink);
+        }
+    }
+}
+
+impl Transport for UcxTransport {
+    fn info(&self) -> &TransportInfo {
+        &self.info
+    }
+
+    fn now(&self) -> Time {
+        Time::ZERO + self.origin.elapsed()
+    }
+
+    fn entropy(&mut self) -> Result<[u8; 32], Error> {
+        let mut bytes = [0; 32];
+        getrandom::fill(&mut bytes).map_err(builder::no_randomness)?;
+        Ok(bytes)
+    }
+
+    fn dial(&mut self, _from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
+        self.start_dial(locator).map(LinkId)
+    }
+
+    #[inline]
+    fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Full> {
+        self.send_packet(link.0, parts)
+    }
+
+    fn send_bulk(&mut self, link: LinkId, label: u64, payload: &Payload) -> Result<(), Full> {
+        self.start_bulk(link.0, label, payload)
+    }
+
+    #[inline]
+    fn flush(&mut self, link: LinkId) -> bool {
+        self.flush_link(link.0)
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.start_close(link.0);
+    }
+
+    fn abort(&mut self, link: LinkId) {
+        if self.links.get(link.0).is_some_and(|link| !matches!(link.stage, Stage::Closing { .. })) {
+            self.remove(link.0);
+        }
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) {
+        self.poll_sockets(sink);
+        let quiet = (0..ROUNDS_PER_POLL).any(|_| !self.progress(sink));
+        if !self.timers.is_empty() {
+            self.expire(quiet, sink);
+        }
+        self.return_unfilled(sink);
+    }
+
+    #[inline]
+    fn poll_link(&mut self, _link: LinkId, sink: &mut dyn Sink) {
+        self.progress(sink);
+    }
+
+    fn prepare_wait(&mut self) -> Option<Duration> {
+        self.arm()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.registry().as_fd())
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) {
+        self.sleep(timeout);
+    }
+
+    fn set_accepting(&mut self, accepting: bool) {
+        self.accepting = accepting;
+    }
+
+    fn describe(&self, locator: &[u8]) -> String {
+        Locator::decode(locator).map_or_else(|| "a malformed UCX locator".to_owned(), |locator| locator.to_string())
+    }
+
+    fn link_detail(&self, link: LinkId) -> Option<String> {
+        let link = self.links.get(link.0).filter(|link| link.is_up())?;
+        let description = self.worker.describe(link.endpoint?)?;
+        Some(format!("UCX {}: {}", crate::version(), resources::lanes(&description).join(", ")))
+    }
+}
+
+impl fmt::Debug for UcxTransport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UcxTransport")
+            .field("detail", &self.info.detail)
+            .field("listening", &format_args!("{}", self.locator))
+            .field("links", &self.links.len())
+            .finish_non_exhaustive()
+    }
+}
