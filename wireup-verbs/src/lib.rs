@@ -1,1 +1,33 @@
-//! RDMA verbs transport for wireup, on InfiniBand and RoCE.
+//! wireup's transport for RDMA verbs: reliable-connected queue pairs on InfiniBand and RoCE.
+//!
+//! Most programs enable the `verbs` feature of `wireup-group` and set `WIREUP_TRANSPORT=verbs`. Use this crate
+//! directly to put a `wireup_core::Endpoint` on RDMA.
+//!
+//! ```
+//! use wireup_core::{ErrorKind, Transport};
+//! use wireup_verbs::VerbsTransport;
+//!
+//! match VerbsTransport::builder().interfaces("lo".parse()?).build() {
+//!     Ok(transport) => assert!(!transport.info().nics.is_empty()),
+//!     Err(error) => assert_eq!(error.kind(), ErrorKind::Unavailable), // No RDMA here; the message says what to check.
+//! }
+//! # Ok::<(), wireup_core::Error>(())
+//! ```
+
+mod allocations;
+mod builder;
+mod choice;
+mod credits;
+mod ffi;
+mod host;
+mod link;
+mod locked;
+mod rail;
+mod side;
+mod survey;
+mod transport;
+mod wire;
+
+pub use builder::Builder;
+pub use survey::{Port, survey};
+pub use transport::VerbsTransport;

@@ -1,0 +1,419 @@
+//! The transport: its links, and the loop that drives them.
+
+mod setup;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink, TransportInfo};
+use wireup_core::{Buffer, Error, ErrorKind, Payload, Phase, Time, Transport};
+
+use self::setup::Dial;
+use crate::Builder;
+use crate::allocations::Allocations;
+use crate::choice::label;
+use crate::ffi::{AsyncEvent, Completion};
+use crate::link::{Lent, Link, Shared, Stage};
+use crate::rail::Rail;
+use crate::side::Door;
+use crate::wire::Locator;
+
+/// How long a closed link may take to deliver its packets.
+const LINGER: Duration = Duration::from_secs(3);
+/// How often, at most, a poll looks for registered memory that the application has dropped.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What a readiness event is about.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Door,
+    Completions(usize),
+    DeviceEvents(usize),
+    /// The side channel of a link, a dial or a stranger.
+    Link(LinkId),
+}
+
+impl Source {
+    pub(crate) fn token(self) -> Token {
+        Token(match self {
+            Source::Door => 0,
+            Source::Completions(rail) => rail << 2 | 1,
+            Source::DeviceEvents(rail) => rail << 2 | 2,
+            Source::Link(link) => (link.0 as usize) << 2 | 3,
+        })
+    }
+
+    fn of(Token(token): Token) -> Source {
+        match token & 3 {
+            0 => Source::Door,
+            1 => Source::Completions(token >> 2),
+            2 => Source::DeviceEvents(token >> 2),
+            _ => Source::Link(LinkId(token as u64 >> 2)),
+        }
+    }
+}
+
+/// Reliable-connected queue pairs on InfiniBand or RoCE. Each active port is a rail.
+///
+/// Dropping it waits, for three seconds at most, until the packets that it has taken are delivered.
+pub struct VerbsTransport {
+    info: TransportInfo,
+    token: u64,
+    own_addresses: Vec<IpAddr>,
+    origin: Instant,
+    last_id: u64,
+    links: BTreeMap<LinkId, Box<Link>>,
+    dials: BTreeMap<LinkId, Dial>,
+    /// Links that are over, to be destroyed once what had arrived on them is delivered.
+    over: BTreeSet<LinkId>,
+    /// Closed links by their deadline. They may have ended since.
+    lingering: BTreeSet<(Instant, LinkId)>,
+    /// Links that have posted outside a poll, which may have made room that the protocol waits for.
+    nudged: Vec<LinkId>,
+    unfilled: Vec<(LinkId, Lent)>,
+    /// Taken from the devices and the poller, and not yet handled.
+    completions: Vec<Completion>,
+    ready: Vec<Source>,
+    allocations: Allocations,
+    swept: Instant,
+    rails: Vec<Rail>,
+    door: Door,
+    poller: Poll,
+    events: Events,
+}
+
+impl VerbsTransport {
+    /// Starts with no settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn new(
+        info: TransportInfo,
+        token: u64,
+        rails: Vec<Rail>,
+        mut door: Door,
+        own_addresses: Vec<IpAddr>,
+    ) -> io::Result<VerbsTransport> {
+        let poller = Poll::new()?;
+        let watch = |descriptor, source: Source| {
+            poller.registry().register(&mut SourceFd(&descriptor), source.token(), Interest::READABLE)
+        };
+        for (index, rail) in rails.iter().enumerate() {
+            watch(rail.channel.descriptor(), Source::Completions(index))?;
+            match watch(rail.device.event_descriptor(), Source::DeviceEvents(index)) {
+                // Another port of the device watches it.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                result => result?,
+            }
+        }
+        for listener in &mut door.listeners {
+            poller.registry().register(listener, Source::Door.token(), Interest::READABLE)?;
+        }
+        Ok(VerbsTransport {
+            info,
+            token,
+            own_addresses,
+            origin: Instant::now(),
+            last_id: 0,
+            links: BTreeMap::new(),
+            dials: BTreeMap::new(),
+            over: BTreeSet::new(),
+            lingering: BTreeSet::new(),
+            nudged: Vec::new(),
+            unfilled: Vec::new(),
+            completions: Vec::new(),
+            ready: Vec::new(),
+            allocations: Allocations::default(),
+            swept: Instant::now(),
+            rails,
+            door,
+            poller,
+            events: Events::with_capacity(256),
+        })
+    }
+
+    fn with_link<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Link, &mut Shared) -> R) -> Option<R> {
+        let link = self.links.get_mut(&id)?;
+        let result = act(link, &mut Shared { rail: &mut self.rails[link.rail], allocations: &self.allocations });
+        if link.is_over() {
+            self.over.insert(id);
+        }
+        Some(result)
+    }
+
+    /// Like [`with_link`](Self::with_link), for calls of the protocol, to which a closed link no longer exists.
+    fn with_open_link<R>(&mut self, id: LinkId, act: impl FnOnce(&mut Link, &mut Shared) -> R) -> Option<R> {
+        self.with_link(id, |link, shared| (!link.is_closing()).then(|| act(link, shared))).flatten()
+    }
+
+    fn fail_links(&mut self, affected: impl Fn(usize, &Rail) -> bool, why: &str) {
+        for (id, link) in self.links.iter_mut().filter(|(_, link)| affected(link.rail, &self.rails[link.rail])) {
+            link.fail(LinkErrorKind::Unreachable, why);
+            self.over.insert(*id);
+        }
+    }
+
+    fn destroy(&mut self, link: Box<Link>) {
+        let (id, rail) = (link.id, &mut self.rails[link.rail]);
+        if self.info.process.pid == std::process::id() {
+            link.side.shut();
+        }
+        self.unfilled.extend(link.destroy(rail).into_iter().map(|lent| (id, lent)));
+    }
+
+    fn gather_events(&mut self, timeout: Option<Duration>) {
+        // The only error that a valid poller gives is an interruption, and callers expect early returns.
+        if self.poller.poll(&mut self.events, timeout).is_ok() {
+            self.ready.extend(self.events.iter().map(|event| Source::of(event.token())));
+        }
+    }
+
+    fn gather_completions(&mut self, rail: usize, all: bool) {
+        if let Err(error) = self.rails[rail].poll(all, &mut self.completions) {
+            self.fail_links(|index, _| index == rail, &error.to_string());
+        }
+    }
+
+    fn handle_completions(&mut self, sink: &mut dyn Sink) {
+        let mut completions = std::mem::take(&mut self.completions);
+        for completion in completions.drain(..) {
+            self.with_link(LinkId(completion.link()), |link, shared| link.complete(completion, shared, sink));
+        }
+        self.completions = completions;
+    }
+
+    fn handle_device_events(&mut self, rail: usize) {
+        let device = self.rails[rail].device.clone();
+        let on_device = |rail: &Rail| std::sync::Arc::ptr_eq(&rail.device, &device);
+        while let Some(event) = device.next_event() {
+            match event {
+                AsyncEvent::PortDown(number) => {
+                    self.fail_links(|_, rail| on_device(rail) && rail.number == number, "the port went down");
+                }
+                AsyncEvent::DeviceFailed(why) => self.fail_links(|_, rail| on_device(rail), why),
+                AsyncEvent::QueuePairFailed(link, why) => {
+                    self.with_link(LinkId(link), |link, _| link.fail(LinkErrorKind::Unreachable, why));
+                }
+                AsyncEvent::Other => {}
+            }
+        }
+    }
+
+    fn handle_deadlines(&mut self, sink: &mut dyn Sink) {
+        let now = Instant::now();
+        self.admit(now, sink);
+        while let Some(&(_, id)) = self.lingering.first().filter(|(deadline, _)| now >= *deadline) {
+            self.lingering.pop_first();
+            self.with_link(id, |link, _| link.fail(LinkErrorKind::Unreachable, "closing took too long"));
+        }
+        if now >= self.swept + SWEEP_INTERVAL {
+            self.swept = now;
+            self.allocations.sweep();
+        }
+    }
+
+    fn has_work(&self) -> bool {
+        !(self.completions.is_empty() && self.ready.is_empty() && self.over.is_empty())
+            || !(self.unfilled.is_empty() && self.nudged.is_empty())
+    }
+}
+
+impl Transport for VerbsTransport {
+    fn info(&self) -> &TransportInfo {
+        &self.info
+    }
+
+    fn now(&self) -> Time {
+        Time::ZERO + self.origin.elapsed()
+    }
+
+    fn entropy(&mut self) -> Result<[u8; 32], Error> {
+        let mut bytes = [0; 32];
+        getrandom::fill(&mut bytes)
+            .map_err(|error| Error::new(ErrorKind::Unavailable, Phase::Setup, format!("no randomness: {error}")))?;
+        Ok(bytes)
+    }
+
+    fn dial(&mut self, from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
+        self.start_dial(from, locator)
+    }
+
+    fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Full> {
+        self.with_open_link(link, |link, shared| link.send(parts, shared)).unwrap_or(Ok(()))
+    }
+
+    fn send_bulk(&mut self, link: LinkId, label: u64, payload: &Payload) -> Result<(), Full> {
+        if self.nudged.last() != Some(&link) {
+            self.nudged.push(link);
+        }
+        self.with_open_link(link, |link, shared| link.send_bulk(label, payload, shared)).unwrap_or(Ok(()))
+    }
+
+    fn flush(&mut self, link: LinkId) -> bool {
+        self.with_open_link(link, |link, _| link.flush()).unwrap_or(true)
+    }
+
+    fn close(&mut self, link: LinkId) {
+        if self.links.get(&link).is_none_or(|link| link.stage == Stage::AwaitingReply) {
+            self.abort(link);
+        } else if self.with_open_link(link, Link::close).is_some() {
+            self.lingering.insert((Instant::now() + LINGER, link));
+        }
+    }
+
+    fn abort(&mut self, link: LinkId) {
+        self.dials.remove(&link);
+        if self.links.get(&link).is_some_and(|link| !link.is_closing())
+            && let Some(link) = self.links.remove(&link)
+        {
+            self.destroy(link);
+        }
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) {
+        if self.ready.is_empty() {
+            self.gather_events(Some(Duration::ZERO));
+        }
+        while let Some(source) = self.ready.pop() {
+            match source {
+                Source::Door => self.door.knocked = true,
+                Source::Completions(rail) => self.rails[rail].drain_channel(),
+                Source::DeviceEvents(rail) => self.handle_device_events(rail),
+                Source::Link(id) => self.handle_side_channel(id, sink),
+            }
+        }
+        self.handle_deadlines(sink);
+
+        // A link's end is reported after all that had arrived by the time that it was noticed.
+        let over = std::mem::take(&mut self.over);
+        for rail in 0..self.rails.len() {
+            self.gather_completions(rail, !over.is_empty());
+        }
+        self.handle_completions(sink);
+        while let Some(id) = self.nudged.pop() {
+            self.with_link(id, |link, shared| link.advance(shared, sink));
+        }
+        for id in over {
+            self.over.remove(&id);
+            let Some(mut link) = self.links.remove(&id) else { continue };
+            let failure = link.failure.take().filter(|_| !link.is_closing());
+            self.destroy(link);
+            if let Some(error) = failure {
+                tracing::debug!(link = id.0, %error, "verbs link ended");
+                sink.closed(id, error);
+            }
+        }
+        for (id, Lent { label, buffer }) in self.unfilled.drain(..) {
+            sink.unfilled(id, label, buffer);
+        }
+    }
+
+    fn poll_link(&mut self, link: LinkId, sink: &mut dyn Sink) {
+        match self.links.get(&link) {
+            Some(link) if link.stage == Stage::Open && self.over.is_empty() => {
+                self.gather_completions(link.rail, false);
+                self.handle_completions(sink);
+            }
+            _ => self.poll(sink),
+        }
+    }
+
+    fn prepare_wait(&mut self) -> Option<Duration> {
+        for rail in 0..self.rails.len() {
+            if self.has_work() {
+                break;
+            }
+            if let Err(error) = self.rails[rail].arm() {
+                self.fail_links(|index, _| index == rail, &format!("cannot arm a completion queue: {error}"));
+            }
+            self.gather_completions(rail, false);
+        }
+        if self.has_work() {
+            return Some(Duration::ZERO);
+        }
+        while self.lingering.first().is_some_and(|(_, id)| !self.links.contains_key(id)) {
+            self.lingering.pop_first();
+        }
+        let now = Instant::now();
+        let deadlines = self.lingering.first().map(|(deadline, _)| *deadline).into_iter().chain(self.door.deadline(now));
+        deadlines.min().map(|deadline| deadline.saturating_duration_since(now))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.registry().as_fd())
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) {
+        let timeout = self.prepare_wait().into_iter().chain(timeout).min();
+        if timeout != Some(Duration::ZERO) {
+            self.gather_events(timeout);
+        }
+    }
+
+    fn set_accepting(&mut self, accepting: bool) {
+        self.door.shut = !accepting;
+    }
+
+    fn describe(&self, locator: &[u8]) -> String {
+        Locator::decode(locator).map_or("a malformed verbs address".into(), |locator| {
+            format!("{} via {}", label(&locator.name, locator.gid), locator.addresses[0])
+        })
+    }
+
+    /// Registered memory, while that keeps the process within half of its locked-memory limit.
+    fn allocate(&mut self, len: usize) -> Result<Buffer, Error> {
+        self.allocations.allocate(&self.rails, len)
+    }
+
+    fn link_detail(&self, link: LinkId) -> Option<String> {
+        self.links.get(&link).map(|link| link.detail())
+    }
+}
+
+impl Drop for VerbsTransport {
+    /// Unlike a socket, a queue pair takes its unsent packets with it.
+    fn drop(&mut self) {
+        self.door = Door::default();
+        self.dials.clear();
+        if self.info.process.pid != std::process::id() {
+            return;
+        }
+        for link in self.links.keys().copied().collect::<Vec<_>>() {
+            self.close(link);
+        }
+        while !self.links.is_empty() {
+            self.wait(Some(LINGER));
+            self.poll(&mut Nobody);
+        }
+    }
+}
+
+impl fmt::Debug for VerbsTransport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("VerbsTransport").field("ports", &self.info.detail).field("links", &self.links.len()).finish()
+    }
+}
+
+/// Who is told of events once the transport is being dropped.
+struct Nobody;
+
+impl Sink for Nobody {
+    fn accepted(&mut self, _: LinkId, _: &dyn fmt::Display) {}
+    fn connected(&mut self, _: LinkId) {}
+    fn packet(&mut self, _: LinkId, _: &[u8]) {}
+    fn place(&mut self, _: LinkId, _: u64, _: usize) -> Option<Buffer> {
+        None
+    }
+    fn filled(&mut self, _: LinkId, _: u64, _: Buffer) {}
+    fn unfilled(&mut self, _: LinkId, _: u64, _: Buffer) {}
+    fn writable(&mut self, _: LinkId) {}
+    fn closed(&mut self, _: LinkId, _: LinkError) {}
+    fn accept_failed(&mut self, _: LinkError) {}
+}
