@@ -103,7 +103,8 @@ impl Builder {
         Err(match (problem, &self.interfaces) {
             _ if !locator.addresses.is_empty() => return Ok(()),
             (Some((ip, why)), _) => {
-                let range = self.listen_ports.map_or(String::new(), |range| format!(" within WIREUP_LISTEN_PORTS={range}"));
+                let range =
+                    self.listen_ports.map_or(String::new(), |range| format!(" within WIREUP_LISTEN_PORTS={range}"));
                 error(ErrorKind::Unavailable, format!("{what} cannot listen on {ip}{range}: {why}"))
             }
             (None, Some(filter)) => {

@@ -33,8 +33,9 @@ pub(crate) fn addresses() -> Result<Vec<Address>, Error> {
         physical: Path::new("/sys/class/net").join(&interface.name).join("device").exists(),
         interface: interface.name,
     };
-    let interfaces = if_addrs::get_if_addrs()
-        .map_err(|error| Error::new(ErrorKind::Unavailable, Phase::Setup, format!("cannot list interfaces: {error}")))?;
+    let interfaces = if_addrs::get_if_addrs().map_err(|error| {
+        Error::new(ErrorKind::Unavailable, Phase::Setup, format!("cannot list interfaces: {error}"))
+    })?;
     Ok(interfaces.into_iter().map(address).collect())
 }
 

@@ -68,7 +68,8 @@ pub(crate) fn is_shortage(error: &io::Error) -> bool {
 /// The limit, the need and the remedy, after `more_bytes` could not be locked.
 pub(crate) fn explain_shortage(more_bytes: usize, link_bytes: usize) -> String {
     let Some(limit) = limit_bytes() else {
-        return "the locked-memory limit (ulimit -l) is unlimited, so the device or the machine is out of memory".into();
+        return "the locked-memory limit (ulimit -l) is unlimited, so the device or the machine is out of memory"
+            .into();
     };
     format!(
         "the locked-memory limit (ulimit -l) is {} KiB, and this process needs at least {} KiB, then {} KiB for each \

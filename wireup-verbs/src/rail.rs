@@ -76,7 +76,8 @@ impl Rail {
 
     /// The port as it is now, for a new link. Its GID may have moved in the table, and its LID or MTU changed.
     pub(crate) fn end(&mut self) -> Result<End, String> {
-        let facts = self.device.port(self.number).map_err(|error| format!("{} cannot be queried: {error}", self.name))?;
+        let facts =
+            self.device.port(self.number).map_err(|error| format!("{} cannot be queried: {error}", self.name))?;
         if !facts.active {
             return Err(format!("{} is down", self.name));
         }

@@ -33,7 +33,8 @@ pub(crate) fn socket_error(error: &io::Error, what: String) -> LinkError {
         Some(libc::ECONNRESET | libc::EPIPE) => LinkError::new(LinkErrorKind::Reset, what),
         Some(libc::EMFILE | libc::ENFILE) => {
             let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-            let remedy = format!("the limit on open files is {limit} and each link needs one; raise it with `ulimit -n`");
+            let remedy =
+                format!("the limit on open files is {limit} and each link needs one; raise it with `ulimit -n`");
             LinkError::new(LinkErrorKind::Exhausted, format!("{what}; {remedy}"))
         }
         _ => LinkError::new(LinkErrorKind::Unreachable, what),
@@ -48,7 +49,9 @@ pub(crate) fn listen(ip: IpAddr, range: Option<PortRange>) -> io::Result<TcpList
         socket.set_reuse_address(true)?;
         match socket.bind(&address.into()).and_then(|()| socket.listen(i32::MAX)) {
             Ok(()) => return Ok(TcpListener::from_std(socket.into())),
-            Err(error) if matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => last = error,
+            Err(error) if matches!(error.kind(), io::ErrorKind::AddrInUse | io::ErrorKind::PermissionDenied) => {
+                last = error
+            }
             Err(error) => return Err(error),
         }
     }
@@ -145,9 +148,10 @@ impl Attempts {
     fn verdict(&self) -> Result<(), LinkError> {
         match &self.error {
             Some(error) if error.kind == LinkErrorKind::Refused || self.pending.is_empty() => Err(error.clone()),
-            None if self.pending.is_empty() => {
-                Err(LinkError::new(LinkErrorKind::Unreachable, "its side channel has no address that leads to its host"))
-            }
+            None if self.pending.is_empty() => Err(LinkError::new(
+                LinkErrorKind::Unreachable,
+                "its side channel has no address that leads to its host",
+            )),
             _ => Ok(()),
         }
     }
@@ -198,7 +202,8 @@ impl Door {
 
     /// Lets in one stranger, if there is one and there is room.
     pub(crate) fn admit(&mut self, id: LinkId, now: Instant, registry: &Registry, sink: &mut dyn Sink) -> bool {
-        while let Some(oldest) = self.strangers.first_entry().filter(|oldest| now >= oldest.get().since + STRANGER_LIFE) {
+        while let Some(oldest) = self.strangers.first_entry().filter(|oldest| now >= oldest.get().since + STRANGER_LIFE)
+        {
             oldest.remove();
         }
         if !self.knocked || self.shut || self.paused_until.is_some_and(|until| now < until) {

@@ -69,7 +69,11 @@ fn no_rdma(cause: &str) -> Error {
     let remedy = "check that `ibv_devices` lists a device, that its driver and ib_uverbs are loaded, that its provider \
                   is installed (ibverbs-providers), and in a container that /dev/infiniband is passed in; or set \
                   WIREUP_TRANSPORT=tcp";
-    Error::new(ErrorKind::Unavailable, Phase::Setup, format!("verbs was asked for, but there is no RDMA here ({cause}): {remedy}"))
+    Error::new(
+        ErrorKind::Unavailable,
+        Phase::Setup,
+        format!("verbs was asked for, but there is no RDMA here ({cause}): {remedy}"),
+    )
 }
 
 /// Every port, those that are named in the list's order.
@@ -95,7 +99,8 @@ pub(crate) fn find(
     let mut all = Vec::new();
     for (name, device) in devices {
         let unused = |name: String, position, reason: String| {
-            let port = Port { name, link_layer: "unknown", gid: None, gid_index: None, mtu_bytes: 0, used: false, reason };
+            let port =
+                Port { name, link_layer: "unknown", gid: None, gid_index: None, mtu_bytes: 0, used: false, reason };
             Found { port, position, usable: None }
         };
         match device {

@@ -91,7 +91,11 @@ impl Locator {
 /// The one message that each end of a side channel sends. Its sender has receives posted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Greeting {
-    Request { token: u64, port: u8, end: End },
+    Request {
+        token: u64,
+        port: u8,
+        end: End,
+    },
     /// The acceptor's queue pair is connected.
     Reply(End),
     /// The token is not this listener's.
@@ -232,8 +236,11 @@ impl Offer {
     }
 
     pub(crate) fn decode(mut bytes: &[u8]) -> Option<Offer> {
-        (bytes.len() == Offer::BYTES)
-            .then(|| Offer { label: bytes.get_u64(), len: bytes.get_u32(), pushed: bytes.get_u8() != 0 })
+        (bytes.len() == Offer::BYTES).then(|| Offer {
+            label: bytes.get_u64(),
+            len: bytes.get_u32(),
+            pushed: bytes.get_u8() != 0,
+        })
     }
 }
 
@@ -242,7 +249,11 @@ impl Offer {
 pub(crate) enum Grant {
     Fragments,
     /// With `window`, the write is to be followed by a message that invalidates the key.
-    Write { address: u64, key: u32, window: bool },
+    Write {
+        address: u64,
+        key: u32,
+        window: bool,
+    },
 }
 
 impl Grant {

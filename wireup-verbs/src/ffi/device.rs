@@ -21,6 +21,8 @@ pub(crate) enum AsyncEvent {
     Other,
 }
 
+type Opened = io::Result<Arc<Device>>;
+
 pub(crate) struct Device {
     pub(super) context: NonNull<sys::ibv_context>,
     pub(super) domain: *mut sys::ibv_pd,
@@ -39,7 +41,7 @@ unsafe impl Sync for Device {}
 
 impl Device {
     /// Every device by name, opened if `wanted` says so.
-    pub(crate) fn list(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<(String, Option<io::Result<Arc<Device>>>)>> {
+    pub(crate) fn list(wanted: impl Fn(&str) -> bool) -> io::Result<Vec<(String, Option<Opened>)>> {
         let mut count = 0;
         // SAFETY: the list has `count` live devices, each with a terminated name, until it is freed at the end.
         // A device that has been opened stays valid after that.

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -149,7 +148,9 @@ impl Window {
         let raw = std::mem::take(&mut self.raw);
         // SAFETY: the pointer was live, and has been forgotten.
         let free = |free: unsafe extern "C" fn(_) -> _| check(unsafe { free(raw) });
-        raw.is_null() || self.device.is_inherited() || provided(self.device.operations().dealloc_mw).and_then(free).is_ok()
+        raw.is_null()
+            || self.device.is_inherited()
+            || provided(self.device.operations().dealloc_mw).and_then(free).is_ok()
     }
 }
 

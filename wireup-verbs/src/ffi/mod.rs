@@ -12,6 +12,8 @@ mod completion;
 mod device;
 mod memory;
 mod queue_pair;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::ptr::NonNull;

@@ -230,7 +230,8 @@ impl QueuePair {
         let post = provided(self.queue.device().operations().post_send)?;
         let number = self.posted.wrapping_add(1);
         request.wr_id = request_id(self.link, false, number);
-        (request.sg_list, request.num_sge) = (&mut element, (element.length > 0).into());
+        request.num_sge = (element.length > 0).into();
+        request.sg_list = &mut element;
         if held.is_some() || number.is_multiple_of(SIGNAL_EVERY) {
             request.send_flags |= flags::IBV_SEND_SIGNALED.0;
         }
@@ -320,7 +321,8 @@ impl QueuePair {
     fn end(&mut self) {
         let raw = std::mem::take(&mut self.raw);
         // SAFETY: the pointer was live, and has been forgotten. Events are acknowledged as they are read.
-        if !raw.is_null() && !self.queue.device().is_inherited() && check(unsafe { sys::ibv_destroy_qp(raw) }).is_err() {
+        if !raw.is_null() && !self.queue.device().is_inherited() && check(unsafe { sys::ibv_destroy_qp(raw) }).is_err()
+        {
             std::mem::forget((std::mem::take(&mut self.receives), std::mem::take(&mut self.held), self.queue.clone()));
         }
     }

@@ -93,7 +93,12 @@ impl Bulks {
         self.inbound.into_iter().filter_map(lent).collect()
     }
 
-    pub(super) fn receive_offer(&mut self, link: LinkId, bytes: &[u8], sink: &mut dyn Sink) -> Result<(), &'static str> {
+    pub(super) fn receive_offer(
+        &mut self,
+        link: LinkId,
+        bytes: &[u8],
+        sink: &mut dyn Sink,
+    ) -> Result<(), &'static str> {
         let Offer { label, len, pushed } = Offer::decode(bytes).ok_or("the peer sent a malformed offer")?;
         let len = len as usize;
         if !(1..=MAX_BULK_BYTES).contains(&len) || self.inbound.len() >= MAX_BULKS {
@@ -112,7 +117,12 @@ impl Bulks {
         Ok(())
     }
 
-    pub(super) fn receive_fragment(&mut self, link: LinkId, bytes: &[u8], sink: &mut dyn Sink) -> Result<(), &'static str> {
+    pub(super) fn receive_fragment(
+        &mut self,
+        link: LinkId,
+        bytes: &[u8],
+        sink: &mut dyn Sink,
+    ) -> Result<(), &'static str> {
         let expected = |bulk: &&mut Inbound| bulk.granted && bytes.len() <= bulk.len - bulk.copied_bytes;
         let bulk = self.inbound.front_mut().filter(expected).ok_or("the peer sent a fragment of no bulk")?;
         bulk.shut(None)?;
@@ -126,8 +136,14 @@ impl Bulks {
         Ok(())
     }
 
-    pub(super) fn receive_written(&mut self, link: LinkId, arrival: Arrival, sink: &mut dyn Sink) -> Result<(), &'static str> {
-        let expected = |bulk: &&mut Inbound| matches!(bulk.place, Place::Open(_)) && (!arrival.written || arrival.len == bulk.len);
+    pub(super) fn receive_written(
+        &mut self,
+        link: LinkId,
+        arrival: Arrival,
+        sink: &mut dyn Sink,
+    ) -> Result<(), &'static str> {
+        let expected =
+            |bulk: &&mut Inbound| matches!(bulk.place, Place::Open(_)) && (!arrival.written || arrival.len == bulk.len);
         let bulk = self.inbound.front_mut().filter(expected).ok_or("the peer wrote what was not granted")?;
         self.idle_windows.extend(bulk.shut(Some(arrival))?);
         self.finish(link, sink);
@@ -255,7 +271,12 @@ fn source(payload: &Payload, port: usize, Shared { rail, allocations }: &Shared)
 }
 
 /// Takes the buffer, if it can be opened to the peer: by a window where it is registered, else by a region of its own.
-fn open(buffer: &mut Buffer, idle: &mut Vec<Window>, port: usize, Shared { rail, allocations }: &Shared) -> Option<Target> {
+fn open(
+    buffer: &mut Buffer,
+    idle: &mut Vec<Window>,
+    port: usize,
+    Shared { rail, allocations }: &Shared,
+) -> Option<Target> {
     if rail.use_windows
         && let Some(allocation) = allocations.containing(buffer)
         && let Some(window) = idle.pop().or_else(|| Window::new(&rail.device).ok())

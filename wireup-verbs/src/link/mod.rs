@@ -260,7 +260,8 @@ impl Link {
         }
         if !completion.is_receive() {
             let spare = &mut self.spare;
-            self.pair.sent(completion, |slot| spare.replace(slot).into_iter().for_each(|slot| shared.rail.release(slot)));
+            self.pair
+                .sent(completion, |slot| spare.replace(slot).into_iter().for_each(|slot| shared.rail.release(slot)));
         } else if let Some((slot, arrival)) = self.pair.received(completion) {
             // The dialler's first message can overtake its word on the side channel, and means the same.
             if self.stage == Stage::AwaitingReady {
@@ -287,10 +288,18 @@ impl Link {
         format!("RDMA traffic does not pass ({}); check {advice}", fault.text)
     }
 
-    fn receive(&mut self, slot: &Slot, arrival: Arrival, rail: &mut Rail, sink: &mut dyn Sink) -> Result<(), &'static str> {
+    fn receive(
+        &mut self,
+        slot: &Slot,
+        arrival: Arrival,
+        rail: &mut Rail,
+        sink: &mut dyn Sink,
+    ) -> Result<(), &'static str> {
         let header = match arrival.immediate {
             None if arrival.invalidated.is_some() => Some(Header { kind: Kind::Written, credits: 0, starved: false }),
-            immediate => immediate.and_then(Header::decode).filter(|header| arrival.written == (header.kind == Kind::Written)),
+            immediate => {
+                immediate.and_then(Header::decode).filter(|header| arrival.written == (header.kind == Kind::Written))
+            }
         };
         let header = header.ok_or("the peer sent a message of no known kind")?;
         if !self.credits.receive(header) {

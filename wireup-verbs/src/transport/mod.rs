@@ -74,8 +74,6 @@ pub struct VerbsTransport {
     over: BTreeSet<LinkId>,
     /// Closed links by their deadline. They may have ended since.
     lingering: BTreeSet<(Instant, LinkId)>,
-    /// Links that have posted outside a poll, which may have made room that the protocol waits for.
-    nudged: Vec<LinkId>,
     unfilled: Vec<(LinkId, Lent)>,
     /// Taken from the devices and the poller, and not yet handled.
     completions: Vec<Completion>,
@@ -126,7 +124,6 @@ impl VerbsTransport {
             dials: BTreeMap::new(),
             over: BTreeSet::new(),
             lingering: BTreeSet::new(),
-            nudged: Vec::new(),
             unfilled: Vec::new(),
             completions: Vec::new(),
             ready: Vec::new(),
@@ -220,8 +217,7 @@ impl VerbsTransport {
     }
 
     fn has_work(&self) -> bool {
-        !(self.completions.is_empty() && self.ready.is_empty() && self.over.is_empty())
-            || !(self.unfilled.is_empty() && self.nudged.is_empty())
+        !(self.completions.is_empty() && self.ready.is_empty() && self.over.is_empty() && self.unfilled.is_empty())
     }
 }
 
@@ -250,9 +246,6 @@ impl Transport for VerbsTransport {
     }
 
     fn send_bulk(&mut self, link: LinkId, label: u64, payload: &Payload) -> Result<(), Full> {
-        if self.nudged.last() != Some(&link) {
-            self.nudged.push(link);
-        }
         self.with_open_link(link, |link, shared| link.send_bulk(label, payload, shared)).unwrap_or(Ok(()))
     }
 
@@ -297,9 +290,6 @@ impl Transport for VerbsTransport {
             self.gather_completions(rail, !over.is_empty());
         }
         self.handle_completions(sink);
-        while let Some(id) = self.nudged.pop() {
-            self.with_link(id, |link, shared| link.advance(shared, sink));
-        }
         for id in over {
             self.over.remove(&id);
             let Some(mut link) = self.links.remove(&id) else { continue };
@@ -342,7 +332,8 @@ impl Transport for VerbsTransport {
             self.lingering.pop_first();
         }
         let now = Instant::now();
-        let deadlines = self.lingering.first().map(|(deadline, _)| *deadline).into_iter().chain(self.door.deadline(now));
+        let deadlines =
+            self.lingering.first().map(|(deadline, _)| *deadline).into_iter().chain(self.door.deadline(now));
         deadlines.min().map(|deadline| deadline.saturating_duration_since(now))
     }
 

@@ -26,7 +26,8 @@ pub(super) struct Dial {
 impl VerbsTransport {
     pub(super) fn start_dial(&mut self, from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
         let malformed = |why| LinkError::new(LinkErrorKind::Malformed, why);
-        let mut locator = Locator::decode(locator).ok_or(malformed("not an address of this version of the verbs transport"))?;
+        let mut locator =
+            Locator::decode(locator).ok_or(malformed("not an address of this version of the verbs transport"))?;
         let conflict = |rail: usize| {
             let ours = self.rails[rail].entry;
             mismatch((ours.fabric, ours.gid), (locator.fabric, locator.gid))
@@ -93,12 +94,15 @@ impl VerbsTransport {
         if matches!(heard, Heard::Nothing) {
             return;
         }
-        let (Some(Stranger { side, from, .. }), Heard::Greeting(bytes)) = (self.door.strangers.remove(&id), heard) else {
+        let (Some(Stranger { side, from, .. }), Heard::Greeting(bytes)) = (self.door.strangers.remove(&id), heard)
+        else {
             return;
         };
         let mut side = Some(side);
         let refusal = match Greeting::decode(&bytes) {
-            Ok(Greeting::Request { token, port, end }) if token == self.token && usize::from(port) < self.rails.len() => {
+            Ok(Greeting::Request { token, port, end })
+                if token == self.token && usize::from(port) < self.rails.len() =>
+            {
                 match self.accept(id, port.into(), &end, &mut side) {
                     Ok(()) => {
                         sink.accepted(id, &format_args!("{} via {from}", label(&end.name, end.gid)));
@@ -121,7 +125,13 @@ impl VerbsTransport {
     }
 
     /// Takes `side`, unless it fails before there is a queue pair.
-    fn accept(&mut self, id: LinkId, rail: usize, theirs: &End, side: &mut Option<SideChannel>) -> Result<(), LinkError> {
+    fn accept(
+        &mut self,
+        id: LinkId,
+        rail: usize,
+        theirs: &End,
+        side: &mut Option<SideChannel>,
+    ) -> Result<(), LinkError> {
         let mut link = Link::new(id, (rail, &mut self.rails[rail]), &label(&theirs.name, theirs.gid), side)?;
         if let Err(error) = link.connect(&self.rails[rail], theirs) {
             say(&mut link, &Greeting::Declined(error.to_string()).encode());

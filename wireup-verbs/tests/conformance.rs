@@ -1,0 +1,17 @@
+//! The conformance suite on this machine's RDMA ports, or those of `WIREUP_RDMA_DEVICES`.
+
+use wireup_core::InterfaceFilter;
+use wireup_verbs::VerbsTransport;
+
+fn open() -> VerbsTransport {
+    let builder = VerbsTransport::builder().interfaces(InterfaceFilter::loopback());
+    match std::env::var("WIREUP_RDMA_DEVICES") {
+        Ok(devices) => builder.devices(&devices).build().unwrap(),
+        Err(_) => builder.build().unwrap(),
+    }
+}
+
+wireup_sim::conformance_tests!(
+    #[ignore = "needs an RDMA device"]
+    open
+);
