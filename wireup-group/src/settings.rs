@@ -6,7 +6,7 @@ mod hostfile;
 mod inherited;
 mod spelling;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod values;
 
 use std::ffi::OsString;

@@ -33,12 +33,17 @@ pub(crate) fn detect(env: &Environment, settings: &mut Settings) -> Result<(), E
         settings.root = RootAddress::from_wireup(env)?;
     }
     let mut way = way(place, env, settings, outer.is_empty())?;
-    // A script that copies its launcher's rank and size into other variables is not a launcher of its own.
-    if way == Way::None && settings.root.is_none() {
-        let mut others = outer.iter().filter_map(|&kind| self::place(kind, env, settings).ok());
-        if let Some(same) = others.find(|other| (other.rank, other.size) == (place.rank, place.size)) {
-            (place, way) = (same, self::way(same, env, settings, false)?);
+    // A script that copies its launcher's rank and size into other variables leaves that launcher's knowledge valid.
+    let is_copy = matches!(innermost, Kind::Wireup | Kind::Plain | Kind::Mute(..));
+    let others = outer.iter().filter(|_| is_copy).filter_map(|&kind| quiet_place(kind, env, settings));
+    let same: Vec<_> = others.filter(|other| (other.rank, other.size) == (place.rank, place.size)).collect();
+    for &other in &same {
+        if way == Way::None && settings.root.is_none() {
+            (place, way) = (other, self::way(other, env, settings, false)?);
         }
+    }
+    if same.iter().chain([&place]).any(|other| is_slurm(other.kind, env)) {
+        settings.expected_hosts = slurm::expected_hosts(env, place.size).unwrap_or_default();
     }
     let name = name(place.kind, env);
     describe_job(place, env, settings);
@@ -161,6 +166,12 @@ fn place(kind: Kind, env: &Environment, settings: &Settings) -> Result<Place, Er
     Ok(Place { kind, rank, size, rank_variable, size_variable })
 }
 
+/// The place under an outer launcher, if its variables alone tell.
+fn quiet_place(kind: Kind, env: &Environment, settings: &Settings) -> Option<Place> {
+    let would_ask = name(kind, env) == "PMIx" && !env.has("WIREUP_SIZE");
+    if would_ask { None } else { place(kind, env, settings).ok() }
+}
+
 fn ask_pmix_for_size(env: &Environment, timeout: Duration) -> Result<u32, Error> {
     pmix::job_size(env.path("WIREUP_PMIX_LIBRARY").map(Into::into), Deadline::after(timeout)).map_err(|failure| {
         let (Failure::Launcher(why) | Failure::NoRoot(why)) = failure;
@@ -199,13 +210,12 @@ fn way(place: Place, env: &Environment, settings: &Settings, is_only_launcher: b
     Ok(channel.map_or(Way::None, Way::Channel))
 }
 
-/// The job's name and attempt, the local rank and the expected hosts. None is worth failing for.
+/// The job's name and attempt, and the local rank. None is worth failing for.
 fn describe_job(place: Place, env: &Environment, settings: &mut Settings) {
     let named = |prefix, variable| launcher_text(env, variable).map(|name| format!("{prefix}-{name}"));
     let (job, local_rank) = match place.kind {
         kind if is_slurm(kind, env) => {
             settings.attempt = settings.attempt.take().or_else(|| slurm::attempt(env));
-            settings.expected_hosts = slurm::expected_hosts(env, place.size).unwrap_or_default();
             (Some(slurm::job_name(env)), "SLURM_LOCALID")
         }
         Kind::Torchrun => (named("torchrun", "TORCHELASTIC_RUN_ID"), "LOCAL_RANK"),

@@ -32,8 +32,9 @@ pub(crate) fn read_hosts(path: &Path) -> Result<Vec<String>, String> {
 pub(crate) fn parse_hosts(bytes: &[u8]) -> Result<Vec<String>, String> {
     let mut hosts = HostList::default();
     for (index, line) in decode(bytes).replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
-        let line =
-            line.split('#').next().unwrap_or_default().trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        // Byte-order marks, the end-of-file mark of DOS, and the quotes of a spreadsheet are part of no name.
+        let line = line.split('#').next().unwrap_or_default().replace(['\u{feff}', '\x1a', '"'], "");
+        let line = line.trim();
         parse_line(line, &mut hosts).map_err(|why| format!("line {}: {} {why}", index + 1, quoted(line)))?;
     }
     let hosts = hosts.into_names();

@@ -53,8 +53,9 @@ pub(super) fn warnings(env: &Environment) -> Vec<String> {
 fn nearest(name: &str) -> Option<&'static str> {
     let (distance, known) = KNOWN.into_iter().map(|known| (strsim::osa_distance(name, known), known)).min()?;
     let synonym = || SYNONYMS.into_iter().find(|(word, _)| name.contains(word)).map(|(_, known)| known);
-    let related = || KNOWN.into_iter().find(|known| name.starts_with(known) || known.ends_with(&name[6..]));
-    if distance <= 2 { Some(known) } else { synonym().or_else(related) }
+    let ending = name.strip_prefix("WIREUP").filter(|ending| ending.len() > 1).unwrap_or(name);
+    let related = || KNOWN.into_iter().find(|known| name.starts_with(known) || known.ends_with(ending));
+    if distance <= 2 { Some(known) } else { related().or_else(synonym) }
 }
 
 /// Kubernetes sets a family of variables for each Service, and a Service may well be named wireup or wireup-root.
