@@ -38,6 +38,8 @@ use crate::settings::{RootAddress, invalid};
 pub(crate) struct Launcher {
     name: Option<&'static str>,
     way: Way,
+    /// For when `srun` offers PMI or PMIx, and this process cannot use it.
+    fallback: Option<beacon::Beacon>,
     root_host: Option<String>,
 }
 
@@ -90,6 +92,7 @@ impl Launcher {
             Way::Channel(channel) => Ok(Rendezvous::Exchange(Exchange {
                 launcher: self.name.unwrap_or("the launcher"),
                 channel: channel.clone(),
+                fallback: self.fallback.clone(),
                 root_host: self.root_host.clone(),
                 size,
                 group: GROUPS.fetch_add(1, Ordering::Relaxed),
@@ -108,6 +111,7 @@ impl Launcher {
 pub(crate) struct Exchange {
     launcher: &'static str,
     channel: Channel,
+    fallback: Option<beacon::Beacon>,
     root_host: Option<String>,
     size: u32,
     /// How many exchanges this process has begun before.
@@ -119,6 +123,8 @@ pub(crate) struct Exchange {
 enum Failure {
     /// The deadline passed with no word from rank 0. The text, if any, says what was tried.
     NoRoot(String),
+    /// This process cannot use the channel at all, most likely for a reason that all ranks share.
+    NoChannel(String),
     /// The launcher is at fault, or there is no telling. The text is a whole clause.
     Launcher(String),
 }
@@ -141,6 +147,10 @@ impl Exchange {
                 .and_then(|()| store::publish(address, &self.store_prefix(run), offer.encode(), deadline).map(Some)),
             Channel::Beacon(beacon) => beacon.publish(self.group, &offer).map(Some),
         };
+        let published = self.or_beacon(published, |beacon| {
+            offer.secret = None;
+            beacon.publish(self.group, &offer).map(Some)
+        });
         offer.keep_serving(published.map_err(|failure| self.error(failure, timeout))?);
         tracing::debug!(launcher = self.launcher, addresses = ?offer.addresses, "published the root's address");
         Ok(offer)
@@ -157,9 +167,23 @@ impl Exchange {
             Channel::Store { address, run, .. } => store::fetch(address, &self.store_prefix(run), deadline),
             Channel::Beacon(beacon) => beacon.fetch(self.group, deadline),
         };
+        let text = self.or_beacon(text, |beacon| beacon.fetch(self.group, deadline));
         let offer = text.and_then(|text| RootOffer::decode(&text)).map_err(|failure| self.error(failure, timeout))?;
         tracing::debug!(launcher = self.launcher, addresses = ?offer.addresses, "fetched the root's address");
         Ok(offer)
+    }
+
+    fn or_beacon<T>(
+        &self,
+        outcome: Result<T, Failure>,
+        instead: impl FnOnce(&beacon::Beacon) -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let (Err(Failure::NoChannel(why)), Some(beacon)) = (&outcome, &self.fallback) else { return outcome };
+        tracing::warn!("meeting as under plain srun, with no generated secret: {}", wireup_core::printable(why));
+        instead(beacon).map_err(|failure| match failure {
+            Failure::NoRoot(tried) => Failure::NoRoot(format!("{tried}, tried because {why}")),
+            failure => failure,
+        })
     }
 
     fn pmi_mode(&self, has_name_service: bool) -> pmi::Mode {
@@ -181,7 +205,7 @@ impl Exchange {
                     format!("rank 0{host} did not join within {waited:?}: no address from it under {launcher}{tried}");
                 Error::new(ErrorKind::Missing, Phase::Join, message).blaming(Rank::ROOT)
             }
-            Failure::Launcher(why) => Error::new(
+            Failure::Launcher(why) | Failure::NoChannel(why) => Error::new(
                 ErrorKind::Launcher,
                 Phase::Setup,
                 format!("under {launcher}, {why}. With WIREUP_ROOT set, the launcher is not asked"),

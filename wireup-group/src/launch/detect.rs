@@ -72,7 +72,13 @@ pub(crate) fn detect(env: &Environment, settings: &mut Settings) -> Result<(), E
     tracing::debug!(launcher = name, rank = place.rank, size = place.size, ?outer, "found the launcher");
     (settings.rank, settings.size) = (Some(Rank(place.rank)), Some(place.size));
     settings.size_origin = place.size_variable.to_owned();
-    settings.launcher = Launcher { name: Some(name), way, root_host: None };
+    let fallback = match way {
+        Way::Channel(Channel::Pmi { .. } | Channel::Pmix { .. }) if is_slurm(place.kind, env) => {
+            slurm::beacon(env, &settings.expected_hosts, settings.listen_ports).ok().flatten()
+        }
+        _ => None,
+    };
+    settings.launcher = Launcher { name: Some(name), way, fallback, root_host: None };
     Ok(())
 }
 
@@ -174,7 +180,7 @@ fn quiet_place(kind: Kind, env: &Environment, settings: &Settings) -> Option<Pla
 
 fn ask_pmix_for_size(env: &Environment, timeout: Duration) -> Result<u32, Error> {
     pmix::job_size(env.path("WIREUP_PMIX_LIBRARY").map(Into::into), Deadline::after(timeout)).map_err(|failure| {
-        let (Failure::Launcher(why) | Failure::NoRoot(why)) = failure;
+        let (Failure::Launcher(why) | Failure::NoChannel(why) | Failure::NoRoot(why)) = failure;
         let message = format!("{} is set, but the size is not known: {why}", env.show("PMIX_RANK"));
         Error::new(ErrorKind::Launcher, Phase::Setup, message)
     })

@@ -36,7 +36,7 @@ pub(super) fn exchange(
     let session = match &mut *session {
         Some(session) => session,
         none => {
-            let socket = duplicate_socket(fd).map_err(|why| Failure::Launcher(format!("PMI_FD=\"{fd}\" {why}")))?;
+            let socket = duplicate_socket(fd).map_err(|why| Failure::NoChannel(format!("PMI_FD=\"{fd}\" {why}")))?;
             at_exit::finalize_at_exit();
             none.insert(Session::new(Wire::new(socket)))
         }
@@ -138,10 +138,11 @@ impl Session {
             Err(error) if command == "barrier_in" && error.kind() == io::ErrorKind::TimedOut => {
                 "the PMI barrier did not end in time: a rank never reached it, and PMI cannot say which".to_owned()
             }
-            Err(error) if command == "init" && error.kind() != io::ErrorKind::TimedOut => format!(
-                "the PMI server {} at init: it has died, or this rank's one session was used up by an earlier program",
-                describe(&error)
-            ),
+            Err(error) if command == "init" && error.kind() != io::ErrorKind::TimedOut => {
+                let cause = "it has died, or this rank's one session was used up by an earlier program";
+                let why = format!("the PMI server {} at init: {cause}", describe(&error));
+                return Err(self.broken.insert(Failure::NoChannel(why)).clone());
+            }
             Err(error) => format!("the PMI server {} at {command}", describe(&error)),
         };
         Err(self.broken.insert(Failure::Launcher(why)).clone())

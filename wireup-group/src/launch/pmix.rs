@@ -2,7 +2,7 @@
 
 mod ffi;
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex};
 use self::ffi::Client;
 use super::wait::{Backoff, Deadline};
 use super::{Failure, at_exit};
+
+const TURNS: &CStr = c"wireup.turns";
 
 /// Locked for as long as a call is under way, so one that was left behind keeps all others out.
 static CLIENT: Mutex<Option<Client>> = Mutex::new(None);
@@ -21,17 +23,21 @@ pub(super) fn exchange(
     offer: Option<String>,
     deadline: Deadline,
 ) -> Result<String, Failure> {
-    let key = CString::new(format!("wireup.root.{group}")).unwrap_or_default();
     let waits_for_root = Arc::new(AtomicBool::new(false));
     let waiting = Arc::clone(&waits_for_root);
     let outcome = deadline.run(move || {
         with_client(library.as_deref(), |client| {
+            // The server keeps what an earlier program of this rank published, so the count of exchanges is kept there.
+            let turn = client.own_string(TURNS).and_then(|text| text.parse().ok()).unwrap_or(0).max(group);
+            let key = CString::new(format!("wireup.root.{turn}")).unwrap_or_default();
+            client.put(TURNS, &turn.saturating_add(1).to_string())?;
             if let Some(offer) = &offer {
-                client.publish(&key, offer)?;
+                client.put(&key, offer)?;
             }
+            client.commit()?;
             // A server fetches a rank's data from another node once, after its first commit. Whatever is committed
             // later moves only with a fence.
-            if group > 0 || client.is_shared() {
+            if turn > 0 || client.is_shared() {
                 client.fence()?;
             }
             if let Some(offer) = offer {

@@ -19,7 +19,7 @@ const LONG: Duration = Duration::from_secs(60);
 const OPENING: [&str; 2] = ["cmd=response_to_init rc=0\n", "cmd=my_kvsname kvsname=k\n"];
 
 fn exchange(channel: Channel) -> Exchange {
-    Exchange { launcher: "test", channel, root_host: Some("n1".to_owned()), size: 2, group: 0 }
+    Exchange { launcher: "test", channel, fallback: None, root_host: Some("n1".to_owned()), size: 2, group: 0 }
 }
 
 /// Fetches from a server that gives `answers` and then hangs up or falls silent. Also returns what it was asked.
@@ -60,7 +60,10 @@ fn a_pmi_server_that_fails_is_reported() {
         (&[init, name, "cmd=barrier_out\n", "cmd=get_result rc=-1 msg=gone value=unknown\n"], true, "get: \"gone\""),
     ] {
         let (outcome, _) = pmi(answers, hangs_up);
-        assert!(matches!(&outcome, Err(Failure::Launcher(why)) if why.contains(expected)), "{outcome:?}");
+        assert!(
+            matches!(&outcome, Err(Failure::Launcher(why) | Failure::NoChannel(why)) if why.contains(expected)),
+            "{outcome:?}"
+        );
     }
 }
 
