@@ -27,3 +27,8 @@ pub fn env(name: &str, specs: &[&str]) -> Result<PathBuf> {
     fs::write(stamp, specs.join(" "))?;
     Ok(prefix)
 }
+
+/// The prefix of an environment with PyTorch.
+pub fn torch() -> Result<PathBuf> {
+    env("torch", &["pytorch-cpu"])
+}

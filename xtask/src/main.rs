@@ -10,6 +10,7 @@ mod report;
 mod shell;
 mod stress;
 mod test;
+mod torchrun;
 
 use std::process::ExitCode;
 
@@ -25,6 +26,8 @@ enum Task {
     Bench(bench::Args),
     /// Runs `wireup check` many times with every core kept busy.
     Stress(stress::Args),
+    /// Runs the launcher tests under torchrun, from conda-forge or at $WIREUP_TEST_TORCHRUN.
+    Torchrun,
 }
 
 fn main() -> ExitCode {
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Stress(args) => stress::run(&args),
+        Task::Torchrun => torchrun::run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -63,7 +63,7 @@ impl Runner {
                 ("Gloo", version.ok(), vec![program], Vec::new())
             }
             Peer::Torch => {
-                let prefix = conda::env("torch", &["pytorch-cpu"])?;
+                let prefix = conda::torch()?;
                 let before = vec![prefix.join("bin/python").into(), source("torch_peer.py").into()];
                 ("PyTorch", conda_version(&prefix, "pytorch"), before, Vec::new())
             }

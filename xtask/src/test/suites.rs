@@ -20,7 +20,7 @@ fn needs_device(test: &Executable) -> bool {
 }
 
 /// Tests that run only on request: a part of their name, and how to run them.
-const ON_REQUEST: &[(&str, &str)] = &[];
+const ON_REQUEST: &[(&str, &str)] = &[(crate::torchrun::TESTS, "run by `cargo xtask torchrun`")];
 
 pub fn tests(report: &mut Report) -> Result<()> {
     let built = build::workspace()?;
