@@ -21,7 +21,6 @@ mod wait;
 mod wire;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
@@ -55,7 +54,7 @@ enum Way {
 #[derive(Clone, Debug, PartialEq)]
 enum Channel {
     Pmi { fd: i32, has_name_service: bool },
-    Pmix { library: Option<PathBuf> },
+    Pmix(pmix::Pmix),
     Store { address: RootAddress, run: String, restarts: u32 },
     Beacon(beacon::Beacon),
 }
@@ -139,9 +138,9 @@ impl Exchange {
                 pmi::exchange(*fd, self.pmi_mode(*has_name_service), self.group, Some(&offer.encode()), deadline)
                     .map(|_| None)
             }),
-            Channel::Pmix { library } => offer.generate_secret().and_then(|()| {
-                pmix::exchange(library.clone(), self.group, Some(offer.encode()), deadline).map(|_| None)
-            }),
+            Channel::Pmix(server) => offer
+                .generate_secret()
+                .and_then(|()| pmix::exchange(server, self.group, Some(offer.encode()), deadline).map(|_| None)),
             Channel::Store { address, run, restarts } => offer
                 .generate_attempt(*restarts)
                 .and_then(|()| store::publish(address, &self.store_prefix(run), offer.encode(), deadline).map(Some)),
@@ -163,7 +162,7 @@ impl Exchange {
             Channel::Pmi { fd, has_name_service } => {
                 pmi::exchange(*fd, self.pmi_mode(*has_name_service), self.group, None, deadline)
             }
-            Channel::Pmix { library } => pmix::exchange(library.clone(), self.group, None, deadline),
+            Channel::Pmix(server) => pmix::exchange(server, self.group, None, deadline),
             Channel::Store { address, run, .. } => store::fetch(address, &self.store_prefix(run), deadline),
             Channel::Beacon(beacon) => beacon.fetch(self.group, deadline),
         };

@@ -73,7 +73,7 @@ pub(crate) fn detect(env: &Environment, settings: &mut Settings) -> Result<(), E
     (settings.rank, settings.size) = (Some(Rank(place.rank)), Some(place.size));
     settings.size_origin = place.size_variable.to_owned();
     let fallback = match way {
-        Way::Channel(Channel::Pmi { .. } | Channel::Pmix { .. }) if is_slurm(place.kind, env) => {
+        Way::Channel(Channel::Pmi { .. } | Channel::Pmix(_)) if is_slurm(place.kind, env) => {
             slurm::beacon(env, &settings.expected_hosts, settings.listen_ports).ok().flatten()
         }
         _ => None,
@@ -179,7 +179,7 @@ fn quiet_place(kind: Kind, env: &Environment, settings: &Settings) -> Option<Pla
 }
 
 fn ask_pmix_for_size(env: &Environment, timeout: Duration) -> Result<u32, Error> {
-    pmix::job_size(env.path("WIREUP_PMIX_LIBRARY").map(Into::into), Deadline::after(timeout)).map_err(|failure| {
+    pmix::job_size(pmix::Pmix::new(env), Deadline::after(timeout)).map_err(|failure| {
         let (Failure::Launcher(why) | Failure::NoChannel(why) | Failure::NoRoot(why)) = failure;
         let message = format!("{} is set, but the size is not known: {why}", env.show("PMIX_RANK"));
         Error::new(ErrorKind::Launcher, Phase::Setup, message)
@@ -207,7 +207,7 @@ fn way(place: Place, env: &Environment, settings: &Settings, is_only_launcher: b
             fd: env.require("PMI_FD", "PMI_RANK", parse_descriptor)?,
             has_name_service: is_slurm(Kind::Pmi, env) || env.has("MPI_LOCALRANKID"),
         }),
-        Kind::Pmix => Some(Channel::Pmix { library: env.path("WIREUP_PMIX_LIBRARY").map(Into::into) }),
+        Kind::Pmix => Some(Channel::Pmix(pmix::Pmix::new(env))),
         Kind::Slurm => {
             let placed = slurm::expected_hosts(env, place.size).unwrap_or_default();
             slurm::beacon(env, &placed, settings.listen_ports)?.map(Channel::Beacon)

@@ -2,7 +2,10 @@
 
 mod ffi;
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,31 +13,58 @@ use std::sync::{Arc, Mutex};
 use self::ffi::Client;
 use super::wait::{Backoff, Deadline};
 use super::{Failure, at_exit};
-
-const TURNS: &CStr = c"wireup.turns";
+use crate::settings::Environment;
 
 /// Locked for as long as a call is under way, so one that was left behind keeps all others out.
 static CLIENT: Mutex<Option<Client>> = Mutex::new(None);
 
-/// Publishes `offer`, or with `None` fetches it.
-pub(super) fn exchange(
+const MAX_TURNS: u32 = 1 << 16;
+
+/// How to reach the PMIx server of this rank.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Pmix {
     library: Option<PathBuf>,
-    group: u32,
-    offer: Option<String>,
-    deadline: Deadline,
-) -> Result<String, Failure> {
+    /// The start of the names of the files that count this rank's exchanges.
+    tally: Option<PathBuf>,
+}
+
+impl Pmix {
+    pub(super) fn new(env: &Environment) -> Pmix {
+        let tally = || {
+            let name = ["PMIX_NAMESPACE", "PMIX_RANK"].map(|name| env.text(name).unwrap_or_default()).join("-");
+            Some(env.path("PMIX_SERVER_TMPDIR")?.join(format!("wireup-{}", name.replace('/', "_"))))
+        };
+        Pmix { library: env.path("WIREUP_PMIX_LIBRARY").map(Into::into), tally: tally() }
+    }
+
+    /// How many exchanges this rank has begun, also in earlier programs, whose offers the servers still hand out.
+    ///
+    /// A client cannot reliably read back what its predecessor committed, so the count is kept as empty files in the
+    /// server's own directory, which goes with the job. `None` if there is no such directory.
+    fn take_turn(&self) -> Option<u32> {
+        let tally = self.tally.as_ref()?;
+        tally.parent()?.metadata().ok().filter(|directory| directory.mode() & 0o002 == 0)?;
+        for turn in 0..MAX_TURNS {
+            match File::create_new(tally.with_added_extension(turn.to_string())) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => return created.ok().map(|_| turn),
+            }
+        }
+        None
+    }
+}
+
+/// Publishes `offer`, or with `None` fetches it.
+pub(super) fn exchange(pmix: &Pmix, group: u32, offer: Option<String>, deadline: Deadline) -> Result<String, Failure> {
+    let (library, turn) = (pmix.library.clone(), pmix.take_turn().unwrap_or(group));
+    let key = CString::new(format!("wireup.root.{turn}")).unwrap_or_default();
     let waits_for_root = Arc::new(AtomicBool::new(false));
     let waiting = Arc::clone(&waits_for_root);
     let outcome = deadline.run(move || {
         with_client(library.as_deref(), |client| {
-            // The server keeps what an earlier program of this rank published, so the count of exchanges is kept there.
-            let turn = client.own_string(TURNS).and_then(|text| text.parse().ok()).unwrap_or(0).max(group);
-            let key = CString::new(format!("wireup.root.{turn}")).unwrap_or_default();
-            client.put(TURNS, &turn.saturating_add(1).to_string())?;
             if let Some(offer) = &offer {
-                client.put(&key, offer)?;
+                client.publish(&key, offer)?;
             }
-            client.commit()?;
             // A server fetches a rank's data from another node once, after its first commit. Whatever is committed
             // later moves only with a fence.
             if turn > 0 || client.is_shared() {
@@ -61,8 +91,8 @@ pub(super) fn exchange(
 }
 
 /// The number of ranks, for launchers that put it in no variable.
-pub(super) fn job_size(library: Option<PathBuf>, deadline: Deadline) -> Result<u32, Failure> {
-    deadline.run(move || with_client(library.as_deref(), Client::job_size)).map_err(|error| unanswered(&error))?
+pub(super) fn job_size(pmix: Pmix, deadline: Deadline) -> Result<u32, Failure> {
+    deadline.run(move || with_client(pmix.library.as_deref(), Client::job_size)).map_err(|error| unanswered(&error))?
 }
 
 pub(super) fn finalize(deadline: Deadline) {

@@ -51,16 +51,6 @@ struct Info {
     value: Value,
 }
 
-impl Info {
-    /// A directive that is switched on.
-    fn flag(key: &[u8]) -> Info {
-        let mut info = Info { key: [0; 512], flags: 0, value: Value { kind: TYPE_BOOL, data: Data { whole: [0; 3] } } };
-        info.key[..key.len()].copy_from_slice(key);
-        info.value.data.flag = true;
-        info
-    }
-}
-
 struct Calls {
     initialized: unsafe extern "C" fn() -> c_int,
     init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> c_int,
@@ -145,22 +135,23 @@ impl Client {
         self.shared
     }
 
-    pub(super) fn put(&self, key: &CStr, text: &str) -> Result<(), Failure> {
+    pub(super) fn publish(&self, key: &CStr, text: &str) -> Result<(), Failure> {
         let text = CString::new(text).unwrap_or_default();
         let mut value = Value { kind: TYPE_STRING, data: Data { whole: [0; 3] } };
         value.data.string = text.as_ptr().cast_mut();
         // SAFETY: the key and the value outlive the call, which only copies them.
-        self.calls.check("PMIx_Put", unsafe { (self.calls.put)(SCOPE_GLOBAL, key.as_ptr(), &mut value) })
-    }
-
-    pub(super) fn commit(&self) -> Result<(), Failure> {
+        self.calls.check("PMIx_Put", unsafe { (self.calls.put)(SCOPE_GLOBAL, key.as_ptr(), &mut value) })?;
         // SAFETY: the client is initialised.
         self.calls.check("PMIx_Commit", unsafe { (self.calls.commit)() })
     }
 
     /// Waits for every rank, and brings what they have committed.
     pub(super) fn fence(&self) -> Result<(), Failure> {
-        let info = Info::flag(b"pmix.collect");
+        const COLLECT_DATA: &[u8] = b"pmix.collect";
+        let value = Value { kind: TYPE_BOOL, data: Data { whole: [0; 3] } };
+        let mut info = Info { key: [0; 512], flags: 0, value };
+        info.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
+        info.value.data.flag = true;
         let all = Proc { rank: RANK_WILDCARD, ..self.me };
         // SAFETY: each array has the one element that is stated, and outlives the call.
         self.calls.check("PMIx_Fence", unsafe { (self.calls.fence)(&all, 1, &info, 1) })
@@ -168,16 +159,7 @@ impl Client {
 
     /// May block until rank 0 has committed. `None` if the server gave up waiting.
     pub(super) fn string_of_rank_0(&self, key: &CStr) -> Result<Option<String>, Failure> {
-        self.string(0, key, None)
-    }
-
-    /// What this rank has committed under `key`, perhaps in an earlier process. Does not wait for it to appear.
-    pub(super) fn own_string(&self, key: &CStr) -> Option<String> {
-        self.string(self.me.rank, key, Some(&Info::flag(b"pmix.immediate"))).ok()?
-    }
-
-    fn string(&self, rank: u32, key: &CStr, info: Option<&Info>) -> Result<Option<String>, Failure> {
-        self.get(rank, key, info, |value| {
+        self.get(0, key, |value| {
             // SAFETY: the kind says which member is set. A string is null or a C string from malloc, and now ours.
             unsafe {
                 (value.kind == TYPE_STRING && !value.data.string.is_null()).then(|| {
@@ -195,21 +177,14 @@ impl Client {
             TYPE_UINT32 => Some(unsafe { value.data.uint32 }),
             _ => None,
         };
-        let size = self.get(RANK_WILDCARD, c"pmix.job.size", None, read)?;
+        let size = self.get(RANK_WILDCARD, c"pmix.job.size", read)?;
         size.ok_or_else(|| Failure::Launcher("the PMIx server does not know the job's size".to_owned()))
     }
 
-    fn get<T>(
-        &self,
-        rank: u32,
-        key: &CStr,
-        info: Option<&Info>,
-        read: impl FnOnce(&Value) -> Option<T>,
-    ) -> Result<Option<T>, Failure> {
+    fn get<T>(&self, rank: u32, key: &CStr, read: impl FnOnce(&Value) -> Option<T>) -> Result<Option<T>, Failure> {
         let mut value = ptr::null_mut();
-        let (info, count) = info.map_or((ptr::null(), 0), |info| (ptr::from_ref(info), 1));
-        // SAFETY: the arguments outlive the call, and there are as many directives as stated.
-        match unsafe { (self.calls.get)(&Proc { rank, ..self.me }, key.as_ptr(), info, count, &mut value) } {
+        // SAFETY: the arguments outlive the call, and there are no directives.
+        match unsafe { (self.calls.get)(&Proc { rank, ..self.me }, key.as_ptr(), ptr::null(), 0, &mut value) } {
             ERR_NOT_FOUND | ERR_TIMEOUT => return Ok(None),
             status => self.calls.check("PMIx_Get", status)?,
         }
