@@ -19,6 +19,7 @@ pub struct Builder {
     devices: Option<String>,
     interfaces: Option<InterfaceFilter>,
     listen_ports: Option<PortRange>,
+    memory_windows: Option<bool>,
 }
 
 fn error(kind: ErrorKind, message: impl AsRef<str>) -> Error {
@@ -44,6 +45,14 @@ impl Builder {
         self
     }
 
+    /// Whether memory from `allocate` is opened to a peer through a memory window, where the device has them, or
+    /// through a registration for each transfer. The default is windows, except on Soft-RoCE, which lets a peer write
+    /// past a window's end into the rest of the allocation.
+    pub fn memory_windows(mut self, enabled: bool) -> Builder {
+        self.memory_windows = Some(enabled);
+        self
+    }
+
     /// Opens the ports and starts to listen.
     ///
     /// # Errors
@@ -66,7 +75,7 @@ impl Builder {
             let mut locator = Locator { token, network, port: index, fabric, gid, name, addresses: Vec::new() };
             self.listen(&mut locator, &addresses, &mut door)?;
             nics.push(Nic::new(&locator.name, Some(subnet), locator.encode()));
-            rails.push(Rail::open(locator.name, port, subnet).map_err(|why| match why.kind {
+            rails.push(Rail::open(locator.name, port, subnet, self.memory_windows).map_err(|why| match why.kind {
                 LinkErrorKind::Exhausted => error(ErrorKind::Exhausted, why.detail),
                 _ => error(ErrorKind::Unavailable, why.detail),
             })?);

@@ -38,7 +38,6 @@ pub(crate) struct PortFacts {
     pub(crate) needs_global_route: bool,
     pub(crate) lid: u16,
     pub(crate) mtu_bytes: u32,
-    pub(crate) gid_table_len: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use crate::choice::{End, GidEntry, label};
 use crate::credits::FIRST_WINDOW;
 use crate::ffi::{Channel, Completion, CompletionQueue, Device, RECEIVE_DEPTH, SEND_DEPTH, SLOT_BYTES, Slot};
 use crate::locked::{self, Allowance, Use};
-use crate::survey::{Usable, gid_table};
+use crate::survey::Usable;
 
 /// What a link cannot do without: its first receives, and one slot to send from.
 pub(crate) const LINK_SLOTS: usize = FIRST_WINDOW + 1;
@@ -48,12 +48,17 @@ pub(crate) struct Rail {
 }
 
 impl Rail {
-    pub(crate) fn open(name: String, port: Usable, subnet: (IpAddr, u8)) -> Result<Rail, LinkError> {
+    pub(crate) fn open(
+        name: String,
+        port: Usable,
+        subnet: (IpAddr, u8),
+        windows: Option<bool>,
+    ) -> Result<Rail, LinkError> {
         let Usable { device, number, entry } = port;
         let channel = Channel::new(&device).map_err(|error| failure(&name, "create a completion channel", &error))?;
         let mut rail = Rail {
             name,
-            use_windows: device.has_windows,
+            use_windows: device.has_windows && windows.unwrap_or(!device.windows_leak),
             device,
             number,
             entry,
@@ -81,11 +86,9 @@ impl Rail {
         if !facts.active {
             return Err(format!("{} is down", self.name));
         }
-        let GidEntry { gid, fabric, index, .. } = self.entry;
-        let same = |entry: &GidEntry| (entry.gid, entry.fabric) == (gid, fabric);
-        self.entry = (self.device.gid(self.number, index).filter(same))
-            .or_else(|| gid_table(&self.device, self.number, &facts).into_iter().find(same))
-            .ok_or_else(|| format!("{} has lost its GID", self.name))?;
+        let GidEntry { gid, fabric, .. } = self.entry;
+        let entry = self.device.gids(self.number).into_iter().find(|entry| (entry.gid, entry.fabric) == (gid, fabric));
+        self.entry = entry.ok_or_else(|| format!("{} has lost its GID", self.name))?;
         Ok(End {
             name: self.name.clone(),
             fabric,

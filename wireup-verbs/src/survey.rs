@@ -7,7 +7,7 @@ use std::sync::Arc;
 use wireup_core::transport::MAX_NICS;
 use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase};
 
-use crate::choice::{DeviceList, Fabric, GidEntry, PortFacts, choose_gid};
+use crate::choice::{DeviceList, Fabric, GidEntry, choose_gid};
 use crate::ffi::Device;
 use crate::host::{self, Address};
 
@@ -58,11 +58,6 @@ pub(crate) struct Usable {
     pub(crate) device: Arc<Device>,
     pub(crate) number: u8,
     pub(crate) entry: GidEntry,
-}
-
-/// A path names its source GID in one byte, so later entries are of no use.
-pub(crate) fn gid_table(device: &Device, port: u8, facts: &PortFacts) -> Vec<GidEntry> {
-    (0..facts.gid_table_len.min(256)).filter_map(|index| device.gid(port, index)).collect()
 }
 
 fn no_rdma(cause: &str) -> Error {
@@ -145,7 +140,7 @@ fn examine(
         return Err("neither InfiniBand nor RoCE".into());
     }
     let facts = device.port(number).map_err(|error| format!("cannot be queried: {error}"))?;
-    let entry = choose_gid(&gid_table(device, number, &facts), preferred);
+    let entry = choose_gid(&device.gids(number), preferred);
     let bare = if facts.ethernet { "Ethernet" } else { Fabric::InfiniBand.name() };
     port.link_layer = entry.map_or(bare, |entry| entry.fabric.name());
     (port.gid, port.gid_index) = entry.map(|entry| (entry.gid.to_canonical(), entry.index)).unzip();

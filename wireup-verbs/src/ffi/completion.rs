@@ -192,11 +192,14 @@ impl Completion {
                 return None;
             }
             let extra = |flag: sys::ibv_wc_flags| ((*entry).flags & flag.0 != 0).then(|| (*entry).immediate_or_key);
+            let immediate = extra(sys::ibv_wc_flags::IBV_WC_WITH_IMM).map(u32::from_be);
+            // Soft-RoCE passes on the kernel's bit for an invalidation, which here would mean a checksum of a datagram.
+            let invalidation = sys::ibv_wc_flags::IBV_WC_WITH_INV | sys::ibv_wc_flags::IBV_WC_IP_CSUM_OK;
             Some(Arrival {
                 len: (*entry).len as usize,
                 written: (*entry).opcode == sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
-                immediate: extra(sys::ibv_wc_flags::IBV_WC_WITH_IMM).map(u32::from_be),
-                invalidated: extra(sys::ibv_wc_flags::IBV_WC_WITH_INV).map(Invalidated),
+                immediate,
+                invalidated: extra(invalidation).filter(|_| immediate.is_none()).map(Invalidated),
             })
         }
     }

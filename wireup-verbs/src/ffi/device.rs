@@ -12,6 +12,8 @@ use ibverbs_sys as sys;
 use super::{check, created, set_nonblocking};
 use crate::choice::{Fabric, GidEntry, PortFacts};
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// What a device reports apart from completions.
 pub(crate) enum AsyncEvent {
     PortDown(u8),
@@ -30,6 +32,8 @@ pub(crate) struct Device {
     /// False for iWARP, EFA and usNIC, whose queue pairs cannot be connected by exchanging numbers.
     pub(crate) has_connected_queue_pairs: bool,
     pub(crate) has_windows: bool,
+    /// Soft-RoCE checks a write against the region under a window, and not against the window's own bounds.
+    pub(crate) windows_leak: bool,
     pub(crate) ports: u8,
     pub(crate) max_completions: usize,
 }
@@ -71,12 +75,14 @@ impl Device {
                 opener: std::process::id(),
                 has_connected_queue_pairs: (*listed).transport_type == sys::IBV_TRANSPORT_IB,
                 has_windows: false,
+                windows_leak: false,
                 ports: 0,
                 max_completions: 0,
             };
             let mut attributes = sys::ibv_device_attr::default();
             check(sys::ibv_query_device(device.context.as_ptr(), &mut attributes))?;
             device.has_windows = attributes.device_cap_flags & sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0;
+            device.windows_leak = attributes.vendor_id == SOFT_ROCE_VENDOR;
             device.ports = attributes.phys_port_cnt;
             device.max_completions = usize::try_from(attributes.max_cqe).unwrap_or(0);
             set_nonblocking(device.event_descriptor())?;
@@ -106,25 +112,40 @@ impl Device {
             needs_global_route: attributes.flags & 1 != 0,
             lid: attributes.lid,
             mtu_bytes: 128 << attributes.active_mtu.clamp(1, 5),
-            gid_table_len: u32::try_from(attributes.gid_tbl_len).unwrap_or(0),
         })
     }
 
-    /// One entry of a port's GID table, or `None` for a hole.
-    pub(crate) fn gid(&self, port: u8, index: u32) -> Option<GidEntry> {
-        let mut entry = sys::ibv_gid_entry::default();
-        // SAFETY: the call writes at most the size that it is given, and every bit pattern is a valid `raw`.
-        let gid = unsafe {
-            let size = size_of::<sys::ibv_gid_entry>();
-            check(sys::_ibv_query_gid_ex(self.context.as_ptr(), port.into(), index, &mut entry, 0, size)).ok()?;
-            Ipv6Addr::from(entry.gid.raw)
+    /// The entries of a port's GID table that are set, and that a path can name: it has one byte for the index.
+    pub(crate) fn gids(&self, port: u8) -> Vec<GidEntry> {
+        let (context, size) = (self.context.as_ptr(), size_of::<sys::ibv_gid_entry>());
+        let mut entries = vec![sys::ibv_gid_entry::default(); 256];
+        // SAFETY: each call writes at most as many entries of `size` bytes as it is given.
+        unsafe {
+            match usize::try_from(sys::_ibv_query_gid_table(context, entries.as_mut_ptr(), entries.len(), 0, size)) {
+                Ok(count) => entries.truncate(count),
+                // The device's ports have more entries than that in all.
+                Err(_) => {
+                    let mut indexes = 0..;
+                    entries.retain_mut(|entry| {
+                        indexes.next().is_some_and(|index| {
+                            sys::_ibv_query_gid_ex(context, port.into(), index, entry, 0, size) == 0
+                        })
+                    });
+                }
+            }
+        }
+        let convert = |entry: &sys::ibv_gid_entry| GidEntry {
+            index: entry.gid_index,
+            // SAFETY: every bit pattern is a valid `raw`.
+            gid: Ipv6Addr::from(unsafe { entry.gid.raw }),
+            fabric: match entry.gid_type {
+                sys::IBV_GID_TYPE_ROCE_V2 => Fabric::RoceV2,
+                sys::IBV_GID_TYPE_ROCE_V1 => Fabric::RoceV1,
+                _ => Fabric::InfiniBand,
+            },
+            interface_index: entry.ndev_ifindex,
         };
-        let fabric = match entry.gid_type {
-            sys::IBV_GID_TYPE_ROCE_V2 => Fabric::RoceV2,
-            sys::IBV_GID_TYPE_ROCE_V1 => Fabric::RoceV1,
-            _ => Fabric::InfiniBand,
-        };
-        Some(GidEntry { index, gid, fabric, interface_index: entry.ndev_ifindex })
+        entries.iter().filter(|entry| entry.port_num == port.into() && entry.gid_index < 256).map(convert).collect()
     }
 
     pub(crate) fn event_descriptor(&self) -> RawFd {

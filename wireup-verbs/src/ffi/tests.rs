@@ -24,7 +24,7 @@ impl Loop {
         let ports = crate::survey::find(devices.as_ref(), None, &[]).unwrap();
         let port = ports.into_iter().find_map(|found| found.usable).unwrap();
         let subnet = (port.entry.gid.into(), 64);
-        let mut rail = Rail::open("port".into(), port, subnet).unwrap();
+        let mut rail = Rail::open("port".into(), port, subnet, None).unwrap();
         let [mut writer, mut owner] =
             [1, 2].map(|link| QueuePair::new(&rail.take_seat().unwrap().1, rail.number, link).unwrap());
         let [a, b] = [&writer, &owner].map(|pair| End { queue_pair: pair.number(), ..rail.end().unwrap() });
@@ -74,14 +74,14 @@ impl Loop {
     }
 }
 
-fn ways_to_open() -> Vec<bool> {
-    if Loop::new().rail.use_windows { vec![false, true] } else { vec![false] }
+fn ways_to_open(windows: bool) -> Vec<bool> {
+    if windows { vec![false, true] } else { vec![false] }
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_key_reaches_no_byte_past_its_buffer() {
-    for window in ways_to_open() {
+    for window in ways_to_open(Loop::new().rail.use_windows) {
         let mut ends = Loop::new();
         let (target, rest, _allocation) = ends.open(window);
         assert!(ends.write((target.address(), target.key()), LEN, 1));
@@ -94,7 +94,8 @@ fn a_key_reaches_no_byte_past_its_buffer() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn a_key_is_dead_once_its_buffer_is_given_back() {
-    for (window, peer_gives_up) in ways_to_open().into_iter().flat_map(|window| [(window, false), (window, window)]) {
+    let ways = ways_to_open(Loop::new().rail.device.has_windows);
+    for (window, peer_gives_up) in ways.into_iter().flat_map(|window| [(window, false), (window, window)]) {
         let mut ends = Loop::new();
         let (target, _, _allocation) = ends.open(window);
         let grant = (target.address(), target.key());

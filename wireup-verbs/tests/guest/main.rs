@@ -91,10 +91,10 @@ fn bulks_survive_packet_loss() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn v1_a_table_with_a_hole_and_other_indexes_needs_no_setting() {
     let mut guest = Guest::enter();
-    guest.cable("ip address add 10.79.0.2/24 dev r");
-    sh("ip address add 10.80.0.1/24 dev l; ip address add 10.79.0.1/24 dev l");
+    guest.cable("ip address add 10.79.0.2/24 dev veth3");
+    sh("ip address add 10.80.0.1/24 dev veth2; ip address add 10.79.0.1/24 dev veth2");
     let table = "/sys/class/infiniband/left/ports/1/gids";
-    sh(&format!("until grep -q 0a4f:0001 {table}/2; do sleep 0.05; done; ip address del 10.80.0.1/24 dev l"));
+    sh(&format!("until grep -q 0a4f:0001 {table}/2; do sleep 0.05; done; ip address del 10.80.0.1/24 dev veth2"));
     sh(&format!("while grep -q ffff:0a50 {table}/1; do sleep 0.05; done"));
     let ports = survey(Some("left,right"), None).unwrap();
     assert_eq!([ports[0].gid_index, ports[1].gid_index], [Some(2), Some(1)]);
@@ -107,7 +107,7 @@ fn v1_a_table_with_a_hole_and_other_indexes_needs_no_setting() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn v1_ipv6_alone_needs_no_setting() {
     let mut guest = Guest::enter();
-    guest.cable("ip address add fd78::1/64 dev l; ip address add fd78::2/64 dev r");
+    guest.cable("ip address add fd78::1/64 dev veth2; ip address add fd78::2/64 dev veth3");
     let mut pair = Pair::new("left", "right");
     assert_eq!(pair.a.info().nics[0].subnet, Some(("fd78::1".parse().unwrap(), 64)));
     let link = pair.link();
@@ -120,7 +120,9 @@ fn v1_ipv6_alone_needs_no_setting() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn v2_ports_with_different_mtus_use_the_smaller() {
     let mut guest = Guest::enter();
-    guest.cable("ip link set l mtu 9000; ip address add 10.79.0.1/24 dev l; ip address add 10.79.0.2/24 dev r");
+    guest.cable(
+        "ip link set veth2 mtu 9000; ip address add 10.79.0.1/24 dev veth2; ip address add 10.79.0.2/24 dev veth3",
+    );
     let ports = survey(Some("left,right"), None).unwrap();
     assert_eq!([ports[0].mtu_bytes, ports[1].mtu_bytes], [4096, 1024]);
     for (a, b) in [("left", "right"), ("right", "left")] {
@@ -176,16 +178,16 @@ fn v4_blocked_rdma_names_both_devices_and_gids() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn a_port_that_goes_down_ends_its_idle_links_and_no_others() {
     let mut guest = Guest::enter();
-    guest.cable("ip address add 10.79.0.1/24 dev l; ip address add 10.79.0.2/24 dev r");
+    guest.cable("ip address add 10.79.0.1/24 dev veth2; ip address add 10.79.0.2/24 dev veth3");
     let mut pair = Pair::new("left,rxe0", "right,rxe1");
     let other = pair.a.dial(Some(1), &pair.b.info().nics[1].locator).unwrap();
     pair.link();
     pair.until(|pair| pair.at_a.opened.contains(&other));
-    sh("ip link set l down");
+    sh("ip link set veth2 down");
     pair.until(|pair| !pair.at_a.closed.is_empty());
     assert!(pair.at_a.closed[0].detail.contains("went down"), "{:?}", pair.at_a.closed);
     pair.prove(other);
-    sh("ip link set l up");
+    sh("ip link set veth2 up");
     pair.until(|_| survey(Some("left,right"), None).unwrap()[..2].iter().all(|port| port.used));
     let link = pair.link();
     pair.prove(link);

@@ -37,11 +37,14 @@ impl Guest {
         sh(script);
     }
 
-    /// Joins new devices `left` and `right`, on the interfaces `l` and `r`, after `configure` has set those up.
+    /// Joins new devices `left` and `right`, on the interfaces veth2 and veth3, after `configure` has set those up.
     pub fn cable(&mut self, configure: &str) {
-        self.change("ip link add l type veth peer name r; ip link set l up; ip link set r up", "ip link del l");
+        self.change(
+            "ip link add veth2 type veth peer name veth3; ip link set veth2 up; ip link set veth3 up",
+            "ip link del veth2",
+        );
         sh(configure);
-        let add = "rdma link add left type rxe netdev l; rdma link add right type rxe netdev r";
+        let add = "rdma link add left type rxe netdev veth2; rdma link add right type rxe netdev veth3";
         self.change(add, "rdma link del left; rdma link del right");
     }
 
@@ -76,8 +79,9 @@ pub fn resources(kind: &str) -> usize {
     counts.iter().sum()
 }
 
+/// With memory windows, which are the default on hardware and would otherwise go untested.
 pub fn open(devices: &str) -> VerbsTransport {
-    VerbsTransport::builder().devices(devices).build().unwrap()
+    VerbsTransport::builder().memory_windows(true).devices(devices).build().unwrap()
 }
 
 pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
