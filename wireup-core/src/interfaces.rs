@@ -77,12 +77,18 @@ impl FromStr for InterfaceFilter {
             let (negated, item) = strip(item, '^');
             let (exact, item) = strip(item, '=');
             if negated && !excludes {
-                return Err(malformed(text, "mixes interfaces to use with interfaces to exclude; put ^ first, or nowhere"));
+                return Err(malformed(
+                    text,
+                    "mixes interfaces to use with interfaces to exclude; put ^ first, or nowhere",
+                ));
             }
             patterns.push(if let Ok(subnet) = item.parse().or_else(|_| item.parse::<IpAddr>().map(IpNet::from)) {
                 Pattern::Subnet(subnet)
             } else if item.is_empty() || item.contains(|c: char| "/^=*;\"'".contains(c) || c.is_whitespace()) {
-                return Err(malformed(text, "is not a comma-separated list of name prefixes or subnets (eth,10.1.0.0/16)"));
+                return Err(malformed(
+                    text,
+                    "is not a comma-separated list of name prefixes or subnets (eth,10.1.0.0/16)",
+                ));
             } else if exact || all_exact {
                 Pattern::Exact(item.to_owned())
             } else {
