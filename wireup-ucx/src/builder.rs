@@ -166,6 +166,18 @@ impl UcxBuilder {
                 unless_set("TCP_", "PORT_RANGE", ports.to_string());
             }
         }
+        if ffi::version() >= (1, 13, 0) && self.users_value("RESOLVE_REMOTE_EP_ID").is_none() {
+            // Otherwise UCX queues a wire-up message on every new endpoint: see `UcxTransport::wire`.
+            options.push(("RESOLVE_REMOTE_EP_ID".to_owned(), "off".to_owned()));
+        }
+        // The registration cache only pays where memory is really registered. It also delays the cancelling of a
+        // rendezvous, for good if the peer's shared-memory queue is full, and UCX then warns of leaks. Earlier
+        // versions crash in that same place without the cache.
+        let is_plain = |resource: &Resource| matches!(&*resource.transport, "tcp" | "posix" | "sysv" | "cma");
+        let registers = resources.iter().any(|resource| resource.used && !is_plain(resource));
+        if !registers && ffi::version() >= (1, 22, 0) && self.users_value("RCACHE_ENABLE").is_none() {
+            options.push(("RCACHE_ENABLE".to_owned(), "n".to_owned()));
+        }
         options
     }
 

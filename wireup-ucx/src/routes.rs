@@ -27,6 +27,8 @@ pub struct Route {
     pub shared_with: Option<u64>,
     /// When its timer is due, while it has no links.
     pub due: Option<Instant>,
+    /// Whether a message has come over it. One that never got so far is not kept for the next link.
+    pub proven: bool,
 }
 
 /// UCX too keeps a count for every worker that it has ever met.

@@ -28,7 +28,8 @@ pub struct Offer {
     pub link: u64,
     /// Which of the endpoints between the two workers is to carry the link: see `routes`.
     pub generation: u32,
-    /// At most 64 KiB. It is empty when a listener turns the dialler away.
+    /// At most 64 KiB. It is empty when a listener turns the dialler away, and the proof then says whether it is the
+    /// listener that was meant.
     pub address: Vec<u8>,
 }
 
@@ -69,8 +70,12 @@ impl Offer {
             return malformed("the other end speaks another version of wireup's UCX side channel");
         }
         let Some((offer, len)) = Offer::decode_fixed(bytes) else { return Ok(None) };
-        if offer.proof != proof || len == 0 {
+        if offer.proof != proof {
             return Err(LinkError::new(LinkErrorKind::Refused, "another process listens there now"));
+        }
+        if len == 0 {
+            let why = "the peer's UCX could not connect to this end; do UCX_TLS and the devices have a path in common?";
+            return Err(LinkError::new(LinkErrorKind::Unreachable, why));
         }
         match &bytes[FIXED_BYTES..] {
             address if address.len() < len => Ok(None),
@@ -84,15 +89,20 @@ pub struct Channel {
     pub stream: TcpStream,
     unsent: Vec<u8>,
     received: Vec<u8>,
+    sent: bool,
 }
 
 impl Channel {
     pub fn new(stream: TcpStream) -> Channel {
-        Channel { stream, unsent: Vec::new(), received: Vec::new() }
+        Channel { stream, unsent: Vec::new(), received: Vec::new(), sent: false }
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.sent
     }
 
     pub fn send(&mut self, offer: &Offer) -> Result<(), LinkError> {
-        self.unsent = offer.encode();
+        (self.unsent, self.sent) = (offer.encode(), true);
         self.write()
     }
 
@@ -116,7 +126,8 @@ impl Channel {
             self.received.extend(&chunk[..len]);
             if let Some(offer) = Offer::decode(&self.received, proof)? {
                 self.received = Vec::new();
-                return Ok(Some(offer));
+                // One that has been given up on meanwhile is not worth an endpoint.
+                return self.watch().map(|()| Some(offer));
             }
         }
         Ok(None)

@@ -1,11 +1,9 @@
 //! The suite for any transport, over each of UCX's paths and for both kinds of endpoint.
 
-use wireup_core::InterfaceFilter;
-use wireup_ucx::{Addressing, UcxBuilder, UcxTransport};
+mod common;
 
-fn loopback() -> UcxBuilder {
-    UcxTransport::builder().interfaces(InterfaceFilter::loopback())
-}
+use common::loopback;
+use wireup_ucx::Addressing;
 
 macro_rules! suite {
     ($name:ident: $builder:expr) => {

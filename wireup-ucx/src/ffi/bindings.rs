@@ -1038,6 +1038,9 @@ unsafe extern "C" {
     pub fn ucp_ep_print_info(ep: ucp_ep_h, stream: *mut FILE);
 }
 unsafe extern "C" {
+    pub fn ucp_ep_flush_nbx(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t;
+}
+unsafe extern "C" {
     pub fn ucp_worker_set_am_recv_handler(worker: ucp_worker_h, param: *const ucp_am_handler_param_t) -> ucs_status_t;
 }
 unsafe extern "C" {

@@ -25,6 +25,7 @@ impl Status {
     pub const TIMED_OUT: Status = Status(sys::ucs_status_t::UCS_ERR_TIMED_OUT as i8);
     pub const REJECTED: Status = Status(sys::ucs_status_t::UCS_ERR_REJECTED as i8);
     pub const NOT_CONNECTED: Status = Status(sys::ucs_status_t::UCS_ERR_NOT_CONNECTED as i8);
+    pub const CONNECTION_RESET: Status = Status(sys::ucs_status_t::UCS_ERR_CONNECTION_RESET as i8);
     pub const ENDPOINT_TIMEOUT: Status = Status(sys::ucs_status_t::UCS_ERR_ENDPOINT_TIMEOUT as i8);
 
     pub fn result(self) -> Result<(), Status> {

@@ -22,6 +22,8 @@ use crate::table::Table;
 const MESSAGE_ID: u32 = 0;
 /// How long `Drop` gives UCX to cancel what is under way.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+/// How long to look for a moment at which UCX has nothing scheduled.
+const SETTLE_ROUNDS: usize = 64;
 /// How many idle operations keep the memory of their last message.
 const WARM_OPERATIONS: usize = 32;
 
@@ -53,11 +55,13 @@ pub enum Done {
     Bulk(Ticket),
     /// The buffer is missing if the receive had been disowned.
     Received(Ticket, Option<Buffer>),
+    Flushed(Ticket),
     Closed,
 }
 
 enum Held {
     Nothing,
+    Flush(Ticket),
     Frame(Ticket),
     Bulk { ticket: Ticket, _payload: Payload },
     Place { ticket: Ticket, buffer: Buffer, owed: bool },
@@ -263,6 +267,10 @@ impl Worker {
     pub fn close(&mut self, endpoint: EndpointId) {
         let Some(handle) = self.endpoints.remove(endpoint.0) else { return };
         self.shared().endpoints.remove(&handle.addr());
+        // UCX may have scheduled the next step of a flush, and would take it on the endpoint after freeing that.
+        if self.operations.iter().any(|it| matches!(it.held, Held::Flush(ticket) if ticket.endpoint == endpoint)) {
+            (0..SETTLE_ROUNDS).find(|_| !self.progress() && !self.progress());
+        }
         let index = self.begin();
         let params = self.send_params(index, sys::ucp_ep_close_flags_t::UCP_EP_CLOSE_FLAG_FORCE.0);
         // SAFETY: the endpoint was open, and has just been forgotten.
@@ -270,6 +278,9 @@ impl Worker {
         if !matches!(started, Ok(Some(_))) {
             self.finish(index);
         }
+        // UCX may have put off an event for a descriptor that it has just closed. Some versions abort if another worker
+        // of this process has been given the same number by the time they look.
+        self.progress();
     }
 
     /// UCX's own description of an endpoint, the only place where 1.12 lists the transports that it has chosen.
@@ -325,7 +336,10 @@ impl Worker {
     fn params(&self, index: usize) -> sys::ucp_request_param_t {
         use sys::ucp_op_attr_t as Field;
         let mut params = blank!(ucp_request_param_t);
-        params.op_attr_mask = Field::UCP_OP_ATTR_FIELD_CALLBACK as u32 | Field::UCP_OP_ATTR_FIELD_USER_DATA as u32;
+        params.op_attr_mask = Field::UCP_OP_ATTR_FIELD_CALLBACK as u32
+            | Field::UCP_OP_ATTR_FIELD_USER_DATA as u32
+            | Field::UCP_OP_ATTR_FIELD_MEMORY_TYPE as u32;
+        params.memory_type = sys::ucs_memory_type::UCS_MEMORY_TYPE_HOST;
         params.user_data = self.operations[index].to.cast();
         params
     }
@@ -400,7 +414,23 @@ impl Worker {
             self.decline(payload);
             Err(Status::INVALID_PARAM)
         };
-        self.operations[index].held = Held::Place { ticket, buffer, owed: true };
+        self.await_completion(index, Held::Place { ticket, buffer, owed: true }, started);
+    }
+
+    /// Flushes an endpoint. It always ends in [`Event::Completed`].
+    pub fn flush(&mut self, ticket: Ticket) {
+        let index = self.begin();
+        let params = self.send_params(index, 0);
+        let started = match self.endpoints.get(ticket.endpoint.0) {
+            // SAFETY: the endpoint is open.
+            Some(&handle) => calls::request(unsafe { sys::ucp_ep_flush_nbx(handle, &params) }),
+            None => Err(Status::CANCELED),
+        };
+        self.await_completion(index, Held::Flush(ticket), started);
+    }
+
+    fn await_completion(&mut self, index: usize, held: Held, started: Result<Option<*mut c_void>, Status>) {
+        self.operations[index].held = held;
         if !matches!(started, Ok(Some(_))) {
             let status = started.err().unwrap_or(Status::OK);
             self.shared().inbox.events.push(Event::Completed { operation: index, status });
@@ -430,6 +460,7 @@ impl Worker {
         self.idle.push(index);
         match mem::replace(&mut operation.held, Held::Nothing) {
             Held::Nothing => Done::Closed,
+            Held::Flush(ticket) => Done::Flushed(ticket),
             Held::Frame(ticket) => Done::Frame(ticket),
             Held::Bulk { ticket, .. } => Done::Bulk(ticket),
             Held::Place { ticket, buffer, owed } => Done::Received(ticket, owed.then_some(buffer)),

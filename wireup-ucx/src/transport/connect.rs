@@ -15,7 +15,7 @@ use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
 
 use super::link::{Dial, Link, Stage};
 use super::{Timer, UcxTransport};
-use crate::ffi::{ConnRequest, EndpointId, Protocol, Status};
+use crate::ffi::{ConnRequest, EndpointId, Protocol, Status, Ticket};
 use crate::frame::Head;
 use crate::locator::Locator;
 use crate::side::{self, Channel, Offer};
@@ -32,6 +32,8 @@ const ACCEPT_LIMIT: Duration = Duration::from_secs(60);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a refusal at one of a peer's addresses waits for the others, which may never answer.
 const REFUSAL_GRACE: Duration = Duration::from_millis(300);
+/// How often one address of a UCP listener may reset a dial.
+const MAX_RESETS: u32 = 8;
 const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 impl UcxTransport {
@@ -47,6 +49,7 @@ impl UcxTransport {
             worker: (locator.addressing == Addressing::WorkerAddress).then(|| locator.worker()),
             untried: candidates.into_iter().map(|ip| SocketAddr::new(ip, locator.port)).collect(),
             racing: Vec::new(),
+            resets: 0,
             error: None,
         };
         let key = self.links.insert(Link::new(Stage::Dialling(Box::new(dial))));
@@ -58,11 +61,10 @@ impl UcxTransport {
     fn try_addresses(&mut self, key: u64) {
         let Some(Link { stage: Stage::Dialling(dial), .. }) = self.links.get_mut(key) else { return };
         if dial.worker.is_none() && !dial.untried.is_empty() {
-            return match self.worker.connect_listener(dial.untried.remove(0)) {
+            return match self.worker.connect_listener(dial.untried[0]) {
                 Ok(endpoint) => {
-                    let proof = dial.proofs.dialler;
                     self.attach(key, endpoint);
-                    self.send_open(key, proof);
+                    self.wire(key, endpoint);
                 }
                 Err(status) => self.on_listener_error(key, status),
             };
@@ -83,16 +85,61 @@ impl UcxTransport {
         }
     }
 
+    /// Lets UCX connect an endpoint before anything is queued on it, by either end. If the peer dies meanwhile, 1.13
+    /// aborts on a queued wire-up message, and 1.18 crashes on a queued active message.
+    fn wire(&mut self, key: u64, endpoint: EndpointId) {
+        self.routes.began(endpoint, false);
+        self.worker.flush(Ticket { link: key, endpoint, label: 0, len: 0 });
+    }
+
+    /// The flush has ended. That proves nothing about the peer.
+    pub(super) fn on_wired(&mut self, Ticket { link: key, endpoint, .. }: Ticket, status: Status) {
+        self.routes.ended(endpoint, false);
+        let Some(link) = self.links.get_mut(key).filter(|link| link.endpoint == Some(endpoint)) else { return };
+        match (&link.stage, &mut link.channel) {
+            _ if status != Status::OK => self.on_endpoint_error(endpoint, status),
+            (Stage::Dialling(dial), _) => {
+                let proof = dial.proofs.dialler;
+                self.send_open(key, proof);
+            }
+            (Stage::Accepting { generation, .. }, Some(channel)) => {
+                let answer = Offer {
+                    proof: self.locator.proofs.listener,
+                    worker: self.locator.worker(),
+                    link: key,
+                    generation: *generation,
+                    address: self.address.clone(),
+                };
+                if channel.send(&answer).is_err() {
+                    self.remove(key);
+                }
+            }
+            _ => {}
+        }
+    }
+
     /// One address of a dial has failed.
     fn try_next(&mut self, key: u64, error: LinkError) {
         self.detach(key);
         let Some(Link { stage: Stage::Dialling(dial), channel, .. }) = self.links.get_mut(key) else { return };
         *channel = None;
+        if dial.worker.is_none() && !dial.untried.is_empty() {
+            dial.untried.remove(0);
+            dial.resets = 0;
+        }
         dial.note(error);
         self.try_addresses(key);
     }
 
     pub(super) fn on_listener_error(&mut self, key: u64, status: Status) {
+        if let Some(Link { stage: Stage::Dialling(dial), .. }) = self.links.get_mut(key) {
+            // UCX now and then reports a refusal as a reset, and the protocol needs to know which it was.
+            dial.resets += 1;
+            if status == Status::CONNECTION_RESET && dial.resets < MAX_RESETS {
+                self.detach(key);
+                return self.try_addresses(key);
+            }
+        }
         let error = match status {
             Status::NOT_CONNECTED | Status::REJECTED => {
                 LinkError::new(LinkErrorKind::Refused, format!("connection refused: {status}"))
@@ -171,35 +218,29 @@ impl UcxTransport {
 
     fn on_offer(&mut self, key: u64, offer: &Offer) {
         self.strangers.retain(|&stranger| stranger != key);
-        let generation = offer.generation.max(self.routes.generation(offer.worker));
-        let answer = Offer {
-            proof: self.locator.proofs.listener,
-            worker: self.locator.worker(),
-            link: key,
-            generation,
-            address: self.address.clone(),
-        };
-        // Answered even if this end cannot connect: the dialler then meets the same error, and can report it.
-        let joined = self.join(key, offer, generation);
-        let sent = self.links.get_mut(key).and_then(|link| link.channel.as_mut()).map(|channel| channel.send(&answer));
-        match joined.and(sent.unwrap_or(Ok(()))) {
-            Ok(()) => self.on_socket(key),
-            Err(error) => {
-                tracing::debug!(%error, "could not accept a UCX link");
-                self.remove(key);
-            }
+        let Some(Link { stage: Stage::Accepting { generation, .. }, .. }) = self.links.get_mut(key) else { return };
+        let agreed = offer.generation.max(self.routes.generation(offer.worker));
+        *generation = agreed;
+        if let Err(error) = self.join(key, offer, agreed) {
+            self.end_accepting(key, &error);
         }
     }
 
+    /// Ends a link that the protocol has not been told of, so that only the dialler can report why.
+    pub(super) fn end_accepting(&mut self, key: u64, error: &LinkError) {
+        tracing::debug!(%error, "could not accept a UCX link");
+        if let Some(channel) = self.links.get_mut(key).and_then(|link| link.channel.as_mut())
+            && !channel.has_sent()
+        {
+            // If this is lost, the dialler sees a reset.
+            let _ = channel.send(&Offer { proof: self.locator.proofs.listener, ..Offer::default() });
+        }
+        self.remove(key);
+    }
+
     fn on_answer(&mut self, key: u64, answer: &Offer) {
-        let Some(Link { stage: Stage::Dialling(dial), .. }) = self.links.get(key) else { return };
-        let proof = dial.proofs.dialler;
-        match self.join(key, answer, answer.generation) {
-            Ok(()) => {
-                self.send_open(key, proof);
-                self.on_socket(key);
-            }
-            Err(error) => self.fail(key, error, Duration::ZERO),
+        if let Err(error) = self.join(key, answer, answer.generation) {
+            self.fail(key, error, Duration::ZERO);
         }
     }
 
@@ -213,6 +254,7 @@ impl UcxTransport {
         if let Some(link) = self.links.get_mut(key) {
             link.remote = offer.link;
         }
+        self.wire(key, endpoint);
         Ok(())
     }
 
@@ -243,7 +285,9 @@ impl UcxTransport {
             (0, Some(route)) if route.shared_with.is_none() => route.links.first().copied().unwrap_or(0),
             _ => key,
         };
-        let Some(link) = self.links.get_mut(key).filter(|link| link.endpoint.is_some()) else { return };
+        let Some(link) = self.links.get_mut(key) else { return };
+        let Some(route) = link.endpoint.and_then(|endpoint| self.routes.get_mut(endpoint)) else { return };
+        route.proven = true;
         let ours = self.locator.proofs;
         match &link.stage {
             Stage::Dialling(dial) if proof == dial.proofs.listener.to_le_bytes() => {
@@ -253,7 +297,7 @@ impl UcxTransport {
             Stage::Dialling(_) => {
                 self.try_next(key, LinkError::new(LinkErrorKind::Refused, "another process listens there now"));
             }
-            Stage::Accepting { from } if proof == ours.dialler.to_le_bytes() => {
+            Stage::Accepting { from, .. } if proof == ours.dialler.to_le_bytes() => {
                 sink.accepted(LinkId(key), from);
                 (link.stage, link.remote) = (Stage::Up, sender);
                 if link.ending.is_none() {
@@ -328,7 +372,7 @@ impl UcxTransport {
     }
 
     fn admit(&mut self, from: String, channel: Option<Channel>) -> u64 {
-        let key = self.links.insert(Link { channel, ..Link::new(Stage::Accepting { from }) });
+        let key = self.links.insert(Link { channel, ..Link::new(Stage::Accepting { from, generation: 0 }) });
         self.strangers.push_back(key);
         self.set_deadline(key, Some(ACCEPT_LIMIT));
         key

@@ -91,8 +91,10 @@ impl UcxTransport {
 
     /// Ends a link now, and says so if the protocol still cares.
     pub(super) fn end(&mut self, key: u64, error: LinkError, sink: &mut dyn Sink) {
-        if self.links.get(key).is_some_and(Link::is_reported) {
-            sink.closed(LinkId(key), error);
+        match self.links.get(key).map(|link| &link.stage) {
+            Some(Stage::Accepting { .. }) => return self.end_accepting(key, &error),
+            Some(Stage::Dialling(_) | Stage::Up) => sink.closed(LinkId(key), error),
+            Some(Stage::Closing { .. }) | None => {}
         }
         self.remove(key);
     }
@@ -126,7 +128,7 @@ impl UcxTransport {
         let Some(endpoint) = self.links.get_mut(key).and_then(|link| link.endpoint.take()) else { return };
         let Some(route) = self.routes.get_mut(endpoint) else { return };
         route.links.retain(|&link| link != key);
-        if route.links.is_empty() && route.shared_with.is_none() {
+        if route.links.is_empty() && (route.shared_with.is_none() || !route.proven) {
             self.close_endpoint(endpoint);
         } else if route.links.is_empty() {
             let due = *route.due.insert(Instant::now() + SETTLE_LIMIT);

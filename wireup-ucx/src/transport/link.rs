@@ -17,7 +17,7 @@ pub enum Stage {
     /// This end's dial has not been answered through UCX.
     Dialling(Box<Dial>),
     /// Someone has connected, and the protocol has not been told.
-    Accepting { from: String },
+    Accepting { from: String, generation: u32 },
     /// A message has crossed UCX in this direction.
     Up,
     /// This end has closed the link, and waits for the other to take its last packet and hang up.
@@ -32,6 +32,8 @@ pub struct Dial {
     pub untried: Vec<SocketAddr>,
     /// Side channels that are connecting. The first to succeed carries the offer.
     pub racing: Vec<(SocketAddr, TcpStream)>,
+    /// How often a UCP listener at the first of `untried` has reset this dial.
+    pub resets: u32,
     /// The most telling failure so far.
     pub error: Option<LinkError>,
 }

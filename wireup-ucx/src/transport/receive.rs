@@ -35,6 +35,7 @@ impl UcxTransport {
                     Done::Frame(ticket) => self.on_sent(ticket, false, status, sink),
                     Done::Bulk(ticket) => self.on_sent(ticket, true, status, sink),
                     Done::Received(ticket, buffer) => self.on_fetched(ticket, buffer, status, sink),
+                    Done::Flushed(ticket) => self.on_wired(ticket, status),
                     Done::Closed => {}
                 },
                 Event::Failed { endpoint, status } => self.on_endpoint_error(endpoint, status),
