@@ -33,12 +33,16 @@ mod handshake;
 mod hub;
 mod ids;
 mod interfaces;
+mod job;
 mod mailbox;
 mod matching;
 mod message;
+mod overlay;
 mod rank_set;
 mod region;
+mod rendezvous;
 mod roster;
+mod status;
 mod stream;
 mod text;
 mod time;
@@ -53,9 +57,31 @@ pub use error::{Error, ErrorKind, Phase};
 pub use frame::{EAGER_BYTES, MAX_HEADER_BYTES};
 pub use ids::{Epoch, Rail, Rank, Tag};
 pub use interfaces::{InterfaceFilter, PortRange};
+pub use job::Member;
 pub use message::{Completion, Message, OpId};
+pub use overlay::FailurePolicy;
 pub use rank_set::RankSet;
 pub use region::{Buffer, Payload};
+pub use status::Status;
 pub use text::printable;
 pub use time::Time;
 pub use transport::Transport;
+
+/// What `wireup-group` and `wireup-sim` are built on. It is no part of the public API, and changes in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::advert::{Advert, Identity, Incarnation};
+    pub use crate::frame::Lane;
+    pub use crate::job::{Job, JobConfig, JobEvent};
+    pub use crate::matching::{Candidate, Tier, match_rails};
+    pub use crate::overlay::{Overlay, OverlayAction};
+    pub use crate::rendezvous::{Channel, ChannelEnd, Claim, JoinAction, Rendezvous, RendezvousConfig, RootRole};
+    pub use crate::roster::{Entry, MAX_RANKS, Roster};
+    pub use crate::status::StatusQuery;
+    pub use crate::wire::Malformed;
+
+    /// The bytes of a secret, for the file that lets an operator ask for a job's status.
+    pub fn secret_bytes(secret: &crate::Secret) -> &[u8] {
+        &secret.0
+    }
+}

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::arena::Arena;
 use crate::frame::Lane;
 use crate::message::Header;
-use crate::{Buffer, Completion, ConnectionId, Error, ErrorKind, Message, OpId, Phase, Rail, Rank, Tag};
+use crate::{Buffer, Completion, ConnectionId, Error, ErrorKind, Message, OpId, Phase, Rail, Rank, RankSet, Tag};
 
 /// The most operations that may be posted and not yet taken.
 pub(crate) const MAX_OPS: usize = 1 << 22;
@@ -19,6 +19,13 @@ pub(crate) enum Source {
     Connection(ConnectionId),
     /// Sorts last, so that it bounds a search over all sources.
     Any,
+}
+
+impl Source {
+    #[inline]
+    fn rank(self) -> Option<Rank> {
+        if let Source::Rank(rank) = self { Some(rank) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -286,7 +293,7 @@ impl Mailbox {
     #[inline]
     fn received(&mut self, op: OpId, envelope: Envelope, payload: Buffer) {
         let Envelope { topic, order, header, .. } = envelope;
-        let source = if let Source::Rank(rank) = topic.source { Some(rank) } else { None };
+        let source = topic.source.rank();
         let message = Message { source, tag: topic.tag, header, payload };
         self.set(op, Op::Done(Completion::Received(message), Some((topic, order))));
         self.note_done(op);
@@ -392,8 +399,9 @@ impl Mailbox {
         }
     }
 
-    pub fn is_awaited(&self, source: Source) -> bool {
-        self.posted.by_topic.keys().any(|topic| topic.source == source)
+    /// The ranks that receives are posted for by name.
+    pub fn awaited_ranks(&self) -> RankSet {
+        self.posted.by_topic.keys().filter_map(|topic| topic.source.rank()).collect()
     }
 
     pub fn has_mail(&self, source: Source) -> bool {
@@ -421,7 +429,10 @@ impl Mailbox {
             Some(Op::Sending { abandoned, .. }) => return *abandoned = true,
             Some(Op::Moving(envelope)) => (envelope.clone(), Body::Moving(op)),
             Some(_) => match self.ops.remove(op.0) {
-                Some(Op::Posted { topic, .. }) => return drop(self.posted.remove(&topic, |entry| entry.1 == op)),
+                Some(Op::Posted { topic, .. }) => {
+                    self.posted.remove(&topic, |entry| entry.1 == op);
+                    return;
+                }
                 Some(Op::Done(Completion::Received(Message { header, payload, .. }), Some((topic, order)))) => {
                     (Envelope { topic, order, header, len: payload.len() as u64 }, Body::Held(payload))
                 }

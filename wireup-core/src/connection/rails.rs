@@ -390,28 +390,22 @@ impl Connection {
         }
         shared.changes += 1;
 
+        let first_choices_failed = self.paths.iter().all(|path| path.tries > 0 || path.ends.tier >= Tier::Fallback);
         match problem {
+            // A working link will bring the close record, after all that came before it.
+            Problem::TurnedAway(Refusal { cause: Cause::Leaving, .. }) if !alone => {}
             Problem::TurnedAway(refusal) if !matches!(refusal.cause, Cause::Foreign | Cause::Replaced) => {
-                // A working link will bring the close record, after all that came before it.
-                if alone || refusal.cause != Cause::Leaving {
-                    self.verdict.get_or_insert(Verdict::TurnedAway(refusal));
-                }
+                self.verdict.get_or_insert(Verdict::TurnedAway(refusal));
             }
-            Problem::Transport(error) if error.kind == LinkErrorKind::Exhausted => {
-                if alone && tries >= EXHAUSTED_TRIES {
-                    self.verdict.get_or_insert(Verdict::Exhausted(error));
-                }
-            }
-            _ if self.open => {
-                if alone && worked && problem.is_absence() {
-                    self.gone_at.get_or_insert(now + REFUSED_GRACE);
-                }
-            }
-            _ if self.links.is_empty()
-                && self.paths.iter().all(|path| path.tries > 0 || path.ends.tier >= Tier::Fallback) =>
+            Problem::Transport(error)
+                if error.kind == LinkErrorKind::Exhausted && alone && tries >= EXHAUSTED_TRIES =>
             {
-                self.handle_all_dials_failed(now);
+                self.verdict.get_or_insert(Verdict::Exhausted(error));
             }
+            _ if alone && worked && problem.is_absence() => {
+                self.gone_at.get_or_insert(now + REFUSED_GRACE);
+            }
+            _ if !self.open && self.links.is_empty() && first_choices_failed => self.handle_all_dials_failed(now),
             _ => {}
         }
     }

@@ -239,6 +239,11 @@ impl Hub {
         self.timers.first().map_or(Time::NEVER, |timer| timer.0).min(self.lobby.wake_at)
     }
 
+    /// What is wrong with the rails of a connection that are not ready.
+    pub fn explain(&self, id: ConnectionId, transport: &dyn Transport) -> String {
+        self.get(id).map(|connection| connection.explain_rails(&self.shared, transport)).unwrap_or_default()
+    }
+
     pub fn rails(&self, id: ConnectionId, transport: &dyn Transport) -> Vec<RailInfo> {
         self.get(id).map(|connection| connection.rails(&self.shared, transport)).unwrap_or_default()
     }

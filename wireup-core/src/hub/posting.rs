@@ -91,7 +91,7 @@ impl Hub {
     fn release(&mut self, mail: &Mail) {
         match mail.charge {
             Some((id, _)) if self.get(id).is_some() => {
-                drop(self.with(id, |connection, shared| connection.release(mail, shared)))
+                self.with(id, |connection, shared| connection.release(mail, shared));
             }
             Some((_, cost)) => self.shared.pools[mail.envelope.topic.lane as usize].release_orphan(cost),
             None => {}

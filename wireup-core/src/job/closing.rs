@@ -1,0 +1,184 @@
+//! Leaving (I10), and failing as a group.
+//!
+//! A close has two steps. First every connection that carries something is seen to be known at its other end. Only
+//! then are the goodbyes said, so that news of the departure cannot overtake a message that is still on its way.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{CONTROL, Job, JobEvent};
+use crate::mailbox::Source;
+use crate::{ConnectionId, Error, ErrorKind, Phase, RankSet, Time, Transport};
+
+/// How long a rank that has failed goes on trying to tell the others why.
+pub(super) const AFTER_FAILURE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Stage {
+    Running,
+    Draining { deadline: Time },
+    Leaving { deadline: Time },
+}
+
+impl Stage {
+    #[inline]
+    pub fn deadline(self) -> Time {
+        if let Stage::Draining { deadline } = self { deadline } else { Time::NEVER }
+    }
+}
+
+pub(super) fn not_joined() -> Error {
+    Error::new(ErrorKind::Usage, Phase::Join, "the group has not formed yet")
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, Phase::Close, "this rank has closed the group")
+}
+
+impl<T: Transport> Job<T> {
+    #[inline]
+    pub(super) fn is_running(&self) -> bool {
+        self.failure.is_none() && self.stage == Stage::Running
+    }
+
+    /// The error for any new operation, if the group takes none.
+    #[inline]
+    pub(super) fn refusal(&self) -> Option<Error> {
+        match (self.failure(), self.stage) {
+            (Some(error), _) => Some(error.clone()),
+            (None, Stage::Running) => self.membership.is_none().then(not_joined),
+            (None, _) => Some(closed()),
+        }
+    }
+
+    /// Why the group has failed. It never changes once it is set.
+    #[inline]
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref().map(|failure| &failure.0)
+    }
+
+    /// Fails the group on every rank, whatever the policy.
+    pub fn fail(&mut self, error: Error) {
+        self.read_clock();
+        self.report(error, true);
+        self.settle();
+    }
+
+    /// Fails the group on every rank, in this rank's name.
+    pub fn abort(&mut self, reason: &str) {
+        let me: RankSet = self.rank().into_iter().collect();
+        let who = if me.is_empty() { "a joiner".into() } else { self.describe(&me) };
+        let phase = self.phase();
+        self.fail(Error::new(ErrorKind::Aborted, phase, format!("{who} aborted the group: {reason}")).blaming(me));
+    }
+
+    pub(super) fn handle_group_failed(&mut self, error: Error, news: Bytes) {
+        if self.failure.is_some() {
+            return;
+        }
+        if error.kind() == ErrorKind::PeerFailed && self.rank().is_some_and(|me| !error.blamed().contains(me)) {
+            self.condemn(&error);
+        }
+        self.failure = Some((error.clone(), news));
+        self.rendezvous.fail(error.clone());
+        self.unconnected = RankSet::new();
+        self.doubts.clear();
+        for side in 0..self.sides.len() {
+            let pairs = self.sides[side].hub.connections().filter(|connection| connection.purpose.rank().is_some());
+            for connection in pairs.map(|connection| connection.id).collect::<Vec<_>>() {
+                self.part_in_failure(side, connection);
+            }
+            self.sides[side].hub.stop_receiving(Source::Any, &error);
+        }
+        self.push_event(JobEvent::PeerFailed(error));
+    }
+
+    /// Puts the cause ahead of the goodbye, so that no peer blames a rank that only gave up.
+    fn part_in_failure(&mut self, side: usize, connection: ConnectionId) {
+        let (Some((error, news)), Some(membership)) = (&self.failure, &self.membership) else { return };
+        self.sides[side].hub.with(connection, |connection, shared| {
+            let rank = connection.purpose.rank();
+            let control_link = side == CONTROL && rank.is_some_and(|rank| membership.overlay.is_neighbour(rank));
+            connection.outbox.fail_all(error, shared);
+            if !news.is_empty() {
+                connection.send_control(news, control_link && !connection.is_open());
+            }
+            connection.hurry(shared.now);
+            connection.close(shared.now + AFTER_FAILURE);
+        });
+    }
+
+    /// A connection has become ready, perhaps after this rank had failed or begun to close.
+    pub(super) fn handle_late_connection(&mut self, side: usize, connection: ConnectionId) {
+        self.part_in_failure(side, connection);
+        if let Stage::Draining { deadline } | Stage::Leaving { deadline } = self.stage {
+            let waits = side == CONTROL && matches!(self.stage, Stage::Draining { .. });
+            self.sides[side].hub.with(connection, |connection, _| {
+                connection.discard();
+                if !waits {
+                    connection.close(deadline);
+                }
+            });
+        }
+    }
+
+    /// Starts to leave: what was sent is delivered, and what was not received is thrown away.
+    pub fn close(&mut self) {
+        if self.stage != Stage::Running {
+            return;
+        }
+        let now = self.read_clock();
+        self.voice_doubts(Time::NEVER);
+        self.settle();
+        let patience =
+            if self.failure.is_some() { AFTER_FAILURE } else { self.sides[CONTROL].hub.shared.config.timeout };
+        let deadline = (now + patience).max(self.rendezvous.lingers_until().unwrap_or(now));
+        self.stage = Stage::Draining { deadline };
+        self.membership.iter_mut().for_each(|membership| membership.overlay.close());
+        self.rendezvous.close();
+        self.unconnected = RankSet::new();
+        for (index, side) in self.sides.iter_mut().enumerate() {
+            side.hub.door.leaving = true;
+            side.hub.review_lobby();
+            side.hub.stop_receiving(Source::Any, &closed());
+            side.hub.with_each(|connection, _| {
+                if !connection.outbox.is_delivered() {
+                    connection.hurry(now);
+                }
+                if index != CONTROL {
+                    connection.close(deadline);
+                }
+            });
+        }
+        self.settle();
+    }
+
+    #[inline]
+    pub(super) fn can_say_goodbye(&self) -> bool {
+        let Stage::Draining { deadline } = self.stage else { return false };
+        let drained = self.sides[CONTROL].hub.connections().all(|connection| connection.is_settled())
+            && self.sides[1..].iter().all(|side| side.hub.is_empty());
+        (drained && self.rendezvous.lingers_until().is_none()) || deadline <= self.now
+    }
+
+    #[inline]
+    pub(super) fn go_on_closing(&mut self) {
+        if let (Stage::Draining { deadline }, true) = (self.stage, self.can_say_goodbye()) {
+            // Goodbyes get a moment even if the deadline has gone on draining.
+            let deadline = deadline.max(self.now + AFTER_FAILURE);
+            self.stage = Stage::Leaving { deadline };
+            let hub = &mut self.sides[CONTROL].hub;
+            hub.door.service = Err("it is closing");
+            hub.review_lobby();
+            hub.with_each(|connection, _| connection.close(deadline));
+            self.changes += 1;
+        }
+    }
+
+    /// How the close ended, once it has. It is an error if the group had failed, or a message could not be delivered.
+    pub fn poll_close(&self) -> Option<Result<(), Error>> {
+        let done = matches!(self.stage, Stage::Leaving { .. }) && self.sides.iter().all(|side| side.hub.is_empty());
+        done.then(|| self.failure().or(self.close_error.as_ref()).cloned().map_or(Ok(()), Err))
+    }
+}
