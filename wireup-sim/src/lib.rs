@@ -1,3 +1,6 @@
 //! Virtual network, model checking and the Transport conformance suite for wireup.
 
 pub mod conformance;
+#[cfg(feature = "tools")]
+#[doc(hidden)]
+pub mod verify;
