@@ -1,14 +1,56 @@
-//! Takes the processes of a job from just launched to proven connected.
+#![doc = include_str!("../README.md")]
 
-#![allow(dead_code, unused_imports)]
-
+mod builder;
+mod collectives;
+mod engine;
+mod group;
+mod handover;
+mod join;
 mod launch;
+mod notice;
+#[cfg(feature = "async")]
+mod offload;
 mod registry;
+mod request;
+mod root;
 mod settings;
+mod shared;
+mod status;
+mod sys;
+mod transports;
+mod watch;
 
+/// What `handover` is built from. Its test puts a model checker's versions here.
+mod sync {
+    pub use std::sync::{Condvar, Mutex, MutexGuard, atomic};
+    pub use std::thread::yield_now;
+}
+
+pub use builder::{Builder, Plan};
+pub use group::{ANY_RANK, Envelope, Group, Timed};
 #[doc(hidden)]
 pub use launch::fuzz;
+pub use notice::{Event, Notice};
 pub use registry::{LocalJob, LocalRank, local_jobs};
+pub use request::Request;
 pub use settings::TransportKind;
 #[doc(hidden)]
 pub use settings::parse_duration;
+pub use status::status;
+pub use wireup_core::{
+    Buffer, EAGER_BYTES, Epoch, Error, ErrorKind, FailurePolicy, InterfaceFilter, MAX_HEADER_BYTES, Member, Message,
+    Payload, Phase, PortRange, Rail, RailInfo, RailState, Rank, RankSet, Secret, Status, Tag, printable,
+};
+
+/// Runs an example of the documentation on each of `size` threads.
+#[doc(hidden)]
+pub fn doctest_ranks(size: u32, example: fn(Group) -> Result<(), Error>) {
+    let mut root = Builder::new().size(size);
+    let address = root.bind_root("127.0.0.1:0").expect("loopback is up").to_string();
+    let others = (1..size).map(|rank| Builder::new().size(size).rank(Rank(rank)).root(&address));
+    std::thread::scope(|scope| {
+        for builder in others.chain([root]) {
+            scope.spawn(move || builder.join().and_then(example).expect("the example works"));
+        }
+    });
+}
