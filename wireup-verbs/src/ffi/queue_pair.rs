@@ -296,7 +296,8 @@ impl QueuePair {
             mw_access_flags: access::IBV_ACCESS_REMOTE_WRITE.0,
         };
         // SAFETY: window and region are live during the call, and the target owns its buffer until the window is shut.
-        unsafe { self.post(request, element(&[], 0), None) }
+        // The key in the window's structure is its owner's to update, and the next bind names the window by it.
+        unsafe { self.post(request, element(&[], 0), None).map(|()| (*window.raw).rkey = window.key) }
     }
 
     /// Stops all traffic. Outstanding requests complete as flushed.

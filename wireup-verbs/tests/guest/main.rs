@@ -108,6 +108,15 @@ fn v1_a_table_with_a_hole_and_other_indexes_needs_no_setting() {
 fn v1_ipv6_alone_needs_no_setting() {
     let mut guest = Guest::enter();
     guest.cable("ip address add fd78::1/64 dev veth2; ip address add fd78::2/64 dev veth3");
+    // Both addresses are this kernel's own. Packets take the cable only if each is local just to what has come over it.
+    for (own, other, interface) in [("fd78::1", "fd78::2", "veth2"), ("fd78::2", "fd78::1", "veth3")] {
+        let script = format!(
+            "until ip -6 route del local {own} table local; do sleep 0.05; done
+             ip -6 route add local {own} dev {interface} table 100; ip -6 route add {other} dev {interface}
+             ip -6 rule add iif {interface} table 100"
+        );
+        guest.change(&script, &format!("ip -6 rule del iif {interface} table 100"));
+    }
     let mut pair = Pair::new("left", "right");
     assert_eq!(pair.a.info().nics[0].subnet, Some(("fd78::1".parse().unwrap(), 64)));
     let link = pair.link();
