@@ -16,7 +16,7 @@ use crate::{UcxTransport, side};
 /// How often the system is asked for a port, in search of one that is free on every address.
 const ANY_PORT_TRIES: u32 = 16;
 
-/// How peers make their UCP endpoints to this transport. Each transport can dial both kinds.
+/// How peers make their UCP endpoints to this transport. Both ends of a link must have the same.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Addressing {
@@ -159,7 +159,15 @@ impl UcxBuilder {
             // Otherwise UCX leaves shared memory out of endpoints that survive their peer.
             unless_set("", "MM_ERROR_HANDLING", "y".to_owned());
         }
-        if resources.iter().any(|resource| resource.used && resource.transport == "tcp") {
+        let has = |transport: &str| resources.iter().any(|resource| resource.used && resource.transport == transport);
+        // Such endpoints also go without `cma`, the single copy between processes, since a reader cannot be shut out of a
+        // payload whose send was cancelled. With a side channel the reader finds that out: see `on_fetched`. Nothing
+        // could undo a late write, so this is not for those who may have asked for a scheme in which the sender writes.
+        let reader_checks = self.addressing == Addressing::WorkerAddress && self.users_value("RNDV_SCHEME").is_none();
+        if has("cma") && reader_checks && ffi::version() >= (1, 13, 0) {
+            unless_set("CMA_", "MEMORY_INVALIDATE", "y".to_owned());
+        }
+        if has("tcp") {
             // Otherwise making an endpoint blocks in `connect`.
             unless_set("TCP_", "CONN_NB", "y".to_owned());
             if let Some(ports) = self.listen_ports {

@@ -39,6 +39,7 @@ fn the_version_and_the_chosen_transports_are_visible() {
             let shares_memory = detail.contains("posix/memory") || detail.contains("sysv/memory");
             assert!(detail.starts_with(&version), "{detail}");
             assert_eq!(shares_memory, !matches!(path, "tcp" | "listener tcp"), "{path}: {detail}");
+            assert_eq!(detail.contains("cma/memory"), matches!(path, "sm" | "all"), "{path}: {detail}");
             assert!(shares_memory || detail.ends_with(": tcp/lo"), "{path}: {detail}");
         }
     }
@@ -127,6 +128,21 @@ fn links_work_again_after_one_end_alone_has_closed_the_shared_endpoint() {
             b.until("the abort", |log| log.closed.contains_key(&ba) && log.placed == log.filled + log.unfilled);
         }
     }
+}
+
+#[test]
+#[ignore = "needs UCX, in a network namespace"]
+fn a_bulk_is_not_read_from_memory_that_its_sender_has_taken_back() {
+    let (mut a, mut b) = pair("sm");
+    let (ab, ba) = link(&mut a, &mut b);
+    assert_carries(&mut a, &mut b, ab);
+    let payload = Payload::from(vec![1; 1 << 20]);
+    a.transport.send_bulk(ab, 1, &payload).unwrap();
+    drop(a);
+    // This poll does not look at the side channel, and so finds the bulk first.
+    b.transport.poll_link(ba, &mut b.log);
+    b.until("the end", |log| log.closed.contains_key(&ba) && log.placed == log.filled + log.unfilled);
+    assert_eq!((b.log.filled, b.log.unfilled), (1, 1));
 }
 
 #[test]
@@ -223,15 +239,15 @@ fn strangers_on_the_side_channel_are_bounded_and_never_reported() {
 #[test]
 #[ignore = "needs UCX, in a network namespace"]
 fn a_new_owner_of_the_port_refuses_dials_meant_for_the_old_one() {
-    for (path, addressing) in
+    for (port, addressing) in
         [("41100", wireup_ucx::Addressing::WorkerAddress), ("41101", wireup_ucx::Addressing::HostAndPort)]
     {
         // UCX's `tcp` would want a port of the range too.
         let any_port = if wireup_ucx::version().as_str() < "1.17" { "PORT_RANGE" } else { "TCP_PORT_RANGE" };
         let open =
-            || loopback().option(any_port, "0").listen_ports(path.parse().unwrap()).addressing(addressing).build();
+            || loopback().option(any_port, "0").listen_ports(port.parse().unwrap()).addressing(addressing).build();
         let stale = End::new(open().unwrap()).locator();
-        let (mut a, mut b) = (End::new(loopback().build().unwrap()), End::new(open().unwrap()));
+        let (mut a, mut b) = (End::new(loopback().addressing(addressing).build().unwrap()), End::new(open().unwrap()));
         let ab = a.dial(&stale);
         both_until(&mut a, &mut b, "the refusal", |a, _| a.log.closed.contains_key(&ab));
         assert_eq!(a.log.closed[&ab].kind, LinkErrorKind::Refused, "{}", a.log.closed[&ab]);

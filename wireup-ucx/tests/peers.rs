@@ -166,11 +166,14 @@ fn closing_ends_although_the_peer_is_stopped() {
     if obey() {
         return;
     }
-    for path in ["tcp", "sm"] {
+    // Over shared memory, bulks behind a full queue are the one thing that UCX cannot cancel: see docs/ucx.md.
+    for (path, bulks, packets) in [("tcp", true, true), ("sm", true, false), ("sm", false, true)] {
         let (mut pair, link) = Pair::linked(path);
         pair.peer.stop();
-        send_bulks(&mut pair.end.transport, link);
-        while pair.end.transport.send(link, &[&[1; 50_000]]).is_ok() {}
+        if bulks {
+            send_bulks(&mut pair.end.transport, link);
+        }
+        while packets && pair.end.transport.send(link, &[&[1; 50_000]]).is_ok() {}
         let start = Instant::now();
         pair.end.transport.close(link);
         drop(pair.end);

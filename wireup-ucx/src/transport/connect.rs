@@ -40,6 +40,13 @@ impl UcxTransport {
     pub(super) fn start_dial(&mut self, locator: &[u8]) -> Result<u64, LinkError> {
         let locator = Locator::decode(locator)
             .ok_or(LinkError::new(LinkErrorKind::Malformed, "the address is not one of wireup's UCX transport"))?;
+        if locator.addressing != self.locator.addressing {
+            let (theirs, ours) = (locator.addressing, self.locator.addressing);
+            return Err(LinkError::new(
+                LinkErrorKind::Malformed,
+                format!("its addressing is {theirs:?}, not {ours:?}"),
+            ));
+        }
         if self.links.len() >= table::MAX_ENTRIES {
             return Err(LinkError::new(LinkErrorKind::Exhausted, format!("the limit is {} links", table::MAX_ENTRIES)));
         }

@@ -14,7 +14,7 @@ use crate::routes;
 /// How long a closed link has to deliver its packets.
 const CLOSE_LIMIT: Duration = Duration::from_secs(5);
 /// The side channel's end can overtake the peer's last packets, so a link outlives it until it has been this quiet.
-const HANG_UP_GRACE: Duration = Duration::from_millis(50);
+pub(super) const HANG_UP_GRACE: Duration = Duration::from_millis(50);
 /// How long the end of a link is put off while UCX has work, which may be that link's last packets.
 const BUSY_GRACE: Duration = Duration::from_millis(200);
 /// How long an endpoint without links may keep operations, which only closing it cancels.
@@ -99,8 +99,9 @@ impl UcxTransport {
         self.remove(key);
     }
 
-    /// Ends a link now. Dropping its side channel, or closing its own endpoint, tells the peer.
+    /// Ends a link now. Hanging up, or closing its own endpoint, tells the peer.
     pub(super) fn remove(&mut self, key: u64) {
+        self.links.get(key).into_iter().for_each(Link::hang_up);
         self.release_buffers(key);
         self.set_deadline(key, None);
         self.detach(key);
@@ -197,6 +198,7 @@ impl Drop for UcxTransport {
             self.sleep(Some(left));
             self.poll(&mut Deaf);
         }
+        self.links.iter().for_each(|(_, link)| link.hang_up());
         while let Some(request) = self.requests.pop_front() {
             self.worker.reject(request);
         }

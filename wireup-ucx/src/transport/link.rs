@@ -1,6 +1,6 @@
 //! One link's state.
 
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::time::Instant;
 
 use mio::net::TcpStream;
@@ -93,6 +93,14 @@ impl Link {
     #[inline]
     pub fn is_up(&self) -> bool {
         matches!(self.stage, Stage::Up) && self.ending.is_none()
+    }
+
+    /// Ends the side channel, even if a forked child has a copy of it.
+    pub fn hang_up(&self) {
+        if let Some(channel) = &self.channel {
+            // It only fails if the connection has ended already.
+            let _ = channel.stream.shutdown(Shutdown::Write);
+        }
     }
 
     /// Whether the protocol knows of the link, and has not let go of it.

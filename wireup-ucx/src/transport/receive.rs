@@ -1,16 +1,17 @@
 //! Progressing UCX, and acting on what its callbacks recorded.
 
 use std::mem;
-use std::time::Duration;
 
 use wireup_core::Buffer;
 use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
 
 use super::UcxTransport;
+use super::end::HANG_UP_GRACE;
 use super::link::Stage;
 use crate::ffi::{Done, EndpointId, Event, Rendezvous, Status, Ticket};
 use crate::frame::{Head, Position};
 use crate::routes;
+use crate::side::Channel;
 
 impl UcxTransport {
     /// One round. True if anything happened.
@@ -122,11 +123,15 @@ impl UcxTransport {
             return sink.unfilled(LinkId(ticket.link), ticket.label, buffer);
         };
         link.receiving -= 1;
-        if status == Status::OK {
-            sink.filled(LinkId(ticket.link), ticket.label, buffer);
-        } else {
-            link.spoiled.push((ticket.label, buffer));
-            self.fail(ticket.link, routes::link_error(status, "receive"), Duration::ZERO);
+        // `cma` reads the sender's memory even after the sender has cancelled and reused it. A sender always hangs up
+        // before it cancels, so the bytes are sound if it still has not.
+        let fetched = status.result().map_err(|status| routes::link_error(status, "receive"));
+        match fetched.and_then(|()| link.channel.as_mut().map_or(Ok(()), Channel::watch)) {
+            Ok(()) => sink.filled(LinkId(ticket.link), ticket.label, buffer),
+            Err(error) => {
+                link.spoiled.push((ticket.label, buffer));
+                self.fail(ticket.link, error, HANG_UP_GRACE);
+            }
         }
     }
 }
