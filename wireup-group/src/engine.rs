@@ -36,6 +36,8 @@ pub(crate) struct Engine {
     holding: bool,
     /// Changes that the job does not know of.
     own_changes: u64,
+    /// The count of changes when `Group::progress` last returned.
+    pub changes_seen: u64,
     /// Is reused once the payloads cut from it have been dropped.
     scratch: BytesMut,
 }
@@ -54,6 +56,7 @@ impl Engine {
             last_post: None,
             holding: false,
             own_changes: 0,
+            changes_seen: 0,
             scratch: BytesMut::new(),
         }
     }

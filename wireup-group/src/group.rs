@@ -213,11 +213,21 @@ impl Group {
 
     /// Drives the group until something changes, for at most `timeout`, and at least once. In
     /// [manual mode](Builder::manual), this is how to keep it going between other calls.
+    ///
+    /// A change since the last call counts too, so a loop that tests several requests and then calls this never sleeps
+    /// on one that has just ended.
     pub fn progress(&self, timeout: Duration) {
-        let mut before = None;
-        self.shared.handover.wait(
-            |now| now.checked_add(timeout),
-            |engine| (*before.get_or_insert(engine.changes()) != engine.changes()).then_some(()),
+        let has_changed = |engine: &mut crate::engine::Engine| {
+            let changes = engine.changes();
+            (std::mem::replace(&mut engine.changes_seen, changes) != changes).then_some(())
+        };
+        let mut is_first = true;
+        let handover = &self.shared.handover;
+        // The first look never ends the wait, so that the group is driven at least once.
+        let is_stale = handover.with(has_changed).is_some();
+        handover.wait(
+            |now| if is_stale { Some(now) } else { now.checked_add(timeout) },
+            |engine| if std::mem::take(&mut is_first) { None } else { has_changed(engine) },
         );
     }
 
