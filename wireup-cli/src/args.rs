@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 
 const AFTER_HELP: &str = "\
@@ -83,10 +84,17 @@ pub struct Bench {
     pub workload: Workload,
     /// Size of a message, for latency and stream
     #[arg(long, value_name = "B", default_value_t = 8)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=1 << 32))]
     pub bytes: usize,
-    /// Steps to time, after ten of warm-up
+    /// Steps to time
     #[arg(long, value_name = "S", default_value_t = 1000, value_parser = value_parser!(u64).range(1..1 << 48))]
     pub steps: u64,
+    /// Steps to run first, untimed
+    #[arg(long, value_name = "S", default_value_t = 10)]
+    pub warmup: u64,
+    /// Messages in one step of stream
+    #[arg(long, value_name = "W", default_value_t = 64, value_parser = value_parser!(u32).range(1..=4096))]
+    pub window: u32,
     /// Check every byte, and the order
     #[arg(long)]
     pub verify: bool,
@@ -100,7 +108,7 @@ pub enum Workload {
     Mesh,
     /// Ping-pong between ranks 0 and 1: half a round trip
     Latency,
-    /// Windows of 64 messages from rank 0 to rank 1: the rate
+    /// Windows of messages from rank 0 to rank 1: the rate
     Stream,
     /// Barriers back to back: the time of one
     Barrier,

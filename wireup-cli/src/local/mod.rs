@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
-use wireup_core::printable;
+use wireup_group::{Builder, printable};
 
 use self::supervisor::{Graces, Supervisor};
 use crate::args::Run;
@@ -53,6 +53,10 @@ pub fn fork_ranks(size: u32, rank: impl Fn() -> Exit) -> Exit {
     let launch = || -> io::Result<Exit> {
         let thread = OneThread::check()?;
         let mut root = Some(prepare(&thread, size)?);
+        // A malformed setting is reported once, and not by every rank.
+        if let Err(error) = Builder::from_env() {
+            return Ok(Exit::after(error));
+        }
         // Ranks of our own learn of a failure and end by themselves, and rank 0 may have a report to write.
         let mut supervisor =
             Supervisor::new(Graces { to_report: Duration::from_secs(5), to_end: Duration::from_secs(1) });
@@ -63,7 +67,10 @@ pub fn fork_ranks(size: u32, rank: impl Fn() -> Exit) -> Exit {
                 Ok(None) => {
                     supervisor.signals().enter_child();
                     thread.set_var("WIREUP_RANK", number.to_string());
+                    thread.set_var("WIREUP_LOCAL_RANK", number.to_string());
                     if let Some(root) = root {
+                        // The library only takes a descriptor that looks inherited, and says so if this failed.
+                        let _ = root.set_cloexec(false);
                         thread.set_var("WIREUP_ROOT_FD", root.into_raw_fd().to_string());
                     }
                     sys::exit_child(catch_unwind(AssertUnwindSafe(&rank)).unwrap_or(Exit::FAILED).0);
@@ -90,7 +97,9 @@ pub fn run(args: &Run) -> Exit {
         for number in 0..args.ranks {
             let root = root.take();
             let mut command = Command::new(&args.program[0]);
-            command.args(&args.program[1..]).env("WIREUP_RANK", number.to_string());
+            command
+                .args(&args.program[1..])
+                .envs(["WIREUP_RANK", "WIREUP_LOCAL_RANK"].map(|name| (name, number.to_string())));
             match &root {
                 Some(root) => command.env("WIREUP_ROOT_FD", root.as_raw_fd().to_string()),
                 None => command.stdin(Stdio::null()),

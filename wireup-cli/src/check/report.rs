@@ -1,0 +1,84 @@
+//! What one rank has found, in the form in which it travels to rank 0.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// The same for ranks that share a network stack. Containers and test hosts often share a name without doing so.
+    pub network: u64,
+    /// The device names that `links` refer to by index, which keeps the reports of a large job small.
+    pub devices: Vec<String>,
+    pub links: Vec<Link>,
+    pub bad_rails: Vec<BadRail>,
+    pub bad_peers: Vec<BadPeer>,
+    /// Peers that time ran out for, through no fault of theirs.
+    pub untested: u32,
+    /// Active RDMA ports that the transport does not use.
+    pub idle_rdma: Vec<String>,
+}
+
+/// A rail over which a verified message has come from the peer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Link {
+    pub peer: u32,
+    pub device: u32,
+    pub peer_device: u32,
+    /// The shortest round trip.
+    pub rtt_us: Option<f32>,
+    /// Bytes a second from the peer to here, if measured.
+    pub rate: Option<f32>,
+}
+
+/// A rail that should work and does not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BadRail {
+    pub peer: u32,
+    pub device: String,
+    pub peer_device: String,
+    pub peer_address: String,
+    pub problem: String,
+}
+
+/// A peer with which this rank cannot work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BadPeer {
+    pub peer: u32,
+    pub trouble: Trouble,
+    pub reason: String,
+}
+
+/// In order of how much each explains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Trouble {
+    /// A message arrived with wrong bytes.
+    Damaged,
+    /// Its process has gone, or fallen silent.
+    Dead,
+    /// No rail carries a message.
+    NoPath,
+    /// It closed before the end, as a rank does whose own deadline has passed.
+    Left,
+}
+
+impl Report {
+    /// The index of `name` in `devices`.
+    pub fn intern(&mut self, name: &str) -> u32 {
+        let index = self.devices.iter().position(|known| known == name).unwrap_or_else(|| {
+            self.devices.push(name.to_owned());
+            self.devices.len() - 1
+        });
+        index as u32
+    }
+
+    pub fn device(&self, index: u32) -> &str {
+        &self.devices[index as usize]
+    }
+
+    /// Whether every rank and index is in range. A report from the network is dropped unless they are.
+    pub fn is_sound(&self, size: u32) -> bool {
+        let is_device = |index: u32| (index as usize) < self.devices.len();
+        self.links.iter().all(|link| link.peer < size && is_device(link.device) && is_device(link.peer_device))
+            && self.bad_rails.iter().all(|bad| bad.peer < size)
+            && self.bad_peers.iter().all(|bad| bad.peer < size)
+    }
+}
