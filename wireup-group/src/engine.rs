@@ -84,7 +84,7 @@ impl Engine {
     pub(crate) fn post_recv(&mut self, from: Option<Rank>, tag: Tag, into: Option<Buffer>, rail: Option<Rail>) -> OpId {
         let op = self.job.post_recv(Lane::User, from, tag, into, rail);
         // It may have matched a large message, whose sender now has to be asked for it.
-        if !self.holding {
+        if !self.holding && self.job.wants_progress() {
             self.job.flush();
         }
         op
@@ -163,7 +163,10 @@ impl handover::Engine for Engine {
     #[inline]
     fn flush(&mut self) {
         (self.last_post, self.holding) = (None, false);
-        self.job.flush();
+        // Every wait flushes, and most find nothing to do. This spares them the clock.
+        if self.job.wants_progress() {
+            self.job.flush();
+        }
         self.digest();
     }
 

@@ -244,7 +244,7 @@ fn a_mesh_is_pinged_and_tested_rail_by_rail() {
         for peer in (0..5).map(Rank).filter(|&peer| peer != group.rank()) {
             let rails = group.ping(peer).wait_timeout(PATIENCE).unwrap();
             let rail = rails.iter().find(|rail| rail.state == RailState::Ready).unwrap();
-            assert!(rail.rtt.is_some() && rail.device == "lo");
+            assert!(rail.rtt.is_some() && (rail.device == "lo" || group.transport_name() != "tcp"));
             let message = group.post_recv_on(peer, TAG, None, rail.rail).wait().unwrap();
             assert!(is_pattern(group.rank().index(), message.payload()));
         }

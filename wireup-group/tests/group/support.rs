@@ -13,13 +13,25 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// For what should not happen at all.
 pub const MOMENT: Duration = Duration::from_millis(50);
 
+/// `cargo xtask hw-test` runs these tests over RDMA too.
+fn base() -> Builder {
+    let mut builder = Builder::new().timeout(PATIENCE);
+    if let Ok(transport) = std::env::var("WIREUP_TEST_TRANSPORT") {
+        builder = builder.transport(transport.parse().unwrap());
+    }
+    if let Ok(devices) = std::env::var("WIREUP_RDMA_DEVICES") {
+        builder = builder.rdma_devices(devices);
+    }
+    builder
+}
+
 pub fn builder(rank: u32, size: u32, root: &str) -> Builder {
-    Builder::new().rank(Rank(rank)).size(size).root(root).timeout(PATIENCE)
+    base().rank(Rank(rank)).size(size).root(root)
 }
 
 /// One builder for each rank, and the root's address.
 pub fn builders(size: u32) -> (Vec<Builder>, String) {
-    let mut root = Builder::new().size(size).timeout(PATIENCE);
+    let mut root = base().size(size);
     let address = root.bind_root("127.0.0.1:0").unwrap().to_string();
     ([root].into_iter().chain((1..size).map(|rank| builder(rank, size, &address))).collect(), address)
 }
