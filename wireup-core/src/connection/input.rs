@@ -197,7 +197,9 @@ impl Connection {
     }
 
     pub fn settle(&mut self, offer: u64, taken: bool) {
-        self.outbox.stream.push(&Record::Settled { offer, taken });
+        if taken || !self.excused {
+            self.outbox.stream.push(&Record::Settled { offer, taken });
+        }
     }
 
     /// Starts to fetch an announced message for the receive that has matched it.

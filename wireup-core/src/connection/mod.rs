@@ -145,6 +145,8 @@ pub(crate) struct Connection {
     confirmed: bool,
     /// Incoming messages are thrown away.
     discards: bool,
+    /// The peer has been sent the cause of a failure, which is what its sends should fail with.
+    pub excused: bool,
     closing: Option<Closing>,
     verdict: Option<Verdict>,
     /// Set once it has ended. It stays until the transport has given back all that it was lent.
@@ -194,6 +196,7 @@ impl Connection {
             ready: false,
             confirmed: false,
             discards: false,
+            excused: false,
             closing: None,
             verdict: None,
             ended: None,

@@ -14,17 +14,26 @@ use crate::{ConnectionId, Error, ErrorKind, Phase, RankSet, Time, Transport};
 /// How long a rank that has failed goes on trying to tell the others why.
 pub(super) const AFTER_FAILURE: Duration = Duration::from_millis(500);
 
+/// How long a rank that closes just after joining waits for a link to say goodbye on.
+const WITNESS: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Stage {
     Running,
-    Draining { deadline: Time },
-    Leaving { deadline: Time },
+    /// Until `witness_by`, it also waits for one control link, on which the others can hear that it has left.
+    Draining {
+        deadline: Time,
+        witness_by: Time,
+    },
+    Leaving {
+        deadline: Time,
+    },
 }
 
 impl Stage {
     #[inline]
     pub fn deadline(self) -> Time {
-        if let Stage::Draining { deadline } = self { deadline } else { Time::NEVER }
+        if let Stage::Draining { deadline, witness_by } = self { deadline.min(witness_by) } else { Time::NEVER }
     }
 }
 
@@ -101,6 +110,7 @@ impl<T: Transport> Job<T> {
             let rank = connection.purpose.rank();
             let control_link = side == CONTROL && rank.is_some_and(|rank| membership.overlay.is_neighbour(rank));
             connection.outbox.fail_all(error, shared);
+            connection.excused = true;
             if !news.is_empty() {
                 connection.send_control(news, control_link && !connection.is_open());
             }
@@ -112,7 +122,7 @@ impl<T: Transport> Job<T> {
     /// A connection has become ready, perhaps after this rank had failed or begun to close.
     pub(super) fn handle_late_connection(&mut self, side: usize, connection: ConnectionId) {
         self.part_in_failure(side, connection);
-        if let Stage::Draining { deadline } | Stage::Leaving { deadline } = self.stage {
+        if let Stage::Draining { deadline, .. } | Stage::Leaving { deadline } = self.stage {
             let waits = side == CONTROL && matches!(self.stage, Stage::Draining { .. });
             self.sides[side].hub.with(connection, |connection, _| {
                 connection.discard();
@@ -134,7 +144,8 @@ impl<T: Transport> Job<T> {
         let patience =
             if self.failure.is_some() { AFTER_FAILURE } else { self.sides[CONTROL].hub.shared.config.timeout };
         let deadline = (now + patience).max(self.rendezvous.lingers_until().unwrap_or(now));
-        self.stage = Stage::Draining { deadline };
+        let witness_by = if self.failure.is_none() && self.lacks_witness() { now + WITNESS } else { Time::NEVER };
+        self.stage = Stage::Draining { deadline, witness_by };
         self.membership.iter_mut().for_each(|membership| membership.overlay.close());
         self.rendezvous.close();
         self.unconnected = RankSet::new();
@@ -143,7 +154,7 @@ impl<T: Transport> Job<T> {
             side.hub.review_lobby();
             side.hub.stop_receiving(Source::Any, &closed());
             side.hub.with_each(|connection, _| {
-                if !connection.outbox.is_delivered() {
+                if !connection.outbox.is_delivered() || witness_by < Time::NEVER {
                     connection.hurry(now);
                 }
                 if index != CONTROL {
@@ -154,9 +165,20 @@ impl<T: Transport> Job<T> {
         self.settle();
     }
 
+    /// Whether control links are being made, and none is up yet.
+    fn lacks_witness(&self) -> bool {
+        let me = self.rank();
+        let connections = self.sides[CONTROL].hub.connections();
+        let mut pairs = connections.filter(|c| c.purpose.rank().is_some_and(|rank| Some(rank) != me)).peekable();
+        pairs.peek().is_some() && pairs.all(|connection| !connection.is_open())
+    }
+
     #[inline]
     pub(super) fn can_say_goodbye(&self) -> bool {
-        let Stage::Draining { deadline } = self.stage else { return false };
+        let Stage::Draining { deadline, witness_by } = self.stage else { return false };
+        if witness_by < Time::NEVER && self.now < deadline && self.lacks_witness() {
+            return false;
+        }
         let drained = self.sides[CONTROL].hub.connections().all(|connection| connection.is_settled())
             && self.sides[1..].iter().all(|side| side.hub.is_empty());
         (drained && self.rendezvous.lingers_until().is_none()) || deadline <= self.now
@@ -164,7 +186,12 @@ impl<T: Transport> Job<T> {
 
     #[inline]
     pub(super) fn go_on_closing(&mut self) {
-        if let (Stage::Draining { deadline }, true) = (self.stage, self.can_say_goodbye()) {
+        if let Stage::Draining { witness_by, .. } = &mut self.stage
+            && *witness_by <= self.now
+        {
+            *witness_by = Time::NEVER;
+        }
+        if let (Stage::Draining { deadline, .. }, true) = (self.stage, self.can_say_goodbye()) {
             // Goodbyes get a moment even if the deadline has gone on draining.
             let deadline = deadline.max(self.now + AFTER_FAILURE);
             self.stage = Stage::Leaving { deadline };

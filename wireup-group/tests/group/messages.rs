@@ -217,7 +217,8 @@ fn a_receiver_that_takes_nothing_from_127_senders_keeps_its_budget_and_passes_ba
                     assert_eq!(message.payload()[..], i.to_le_bytes().repeat(1024));
                 }
             }
-            assert_eq!(group.unmatched_bytes(), 0);
+            // Only the next barrier's signals may be left.
+            assert!(group.unmatched_bytes() < 4096);
         }
         group.barrier().unwrap();
     });
