@@ -148,6 +148,11 @@ fn seal(mac: Hmac<Sha256>, mut message: Vec<u8>) -> (Vec<u8>, Proof) {
     (message, proof)
 }
 
+/// `message` with the proof of one step of the handshake, whatever it holds.
+pub(crate) fn sealed(config: &Config, step: u8, before: &[u8], message: &[u8]) -> Vec<u8> {
+    seal(mac(config, step, before, message), message.to_vec()).0
+}
+
 fn split_proof(packet: &[u8]) -> Decoded<(&[u8], &Proof)> {
     packet.split_last_chunk().ok_or(Malformed("it is cut short"))
 }

@@ -38,6 +38,7 @@ mod mailbox;
 mod matching;
 mod message;
 mod overlay;
+mod probing;
 mod rank_set;
 mod region;
 mod rendezvous;
@@ -75,6 +76,7 @@ pub mod internal {
     pub use crate::job::{Job, JobConfig, JobEvent};
     pub use crate::matching::{Candidate, Tier, match_rails};
     pub use crate::overlay::{Overlay, OverlayAction};
+    pub use crate::probing::probe_decoder;
     pub use crate::rendezvous::{Channel, ChannelEnd, Claim, JoinAction, Rendezvous, RendezvousConfig, RootRole};
     pub use crate::roster::{Entry, MAX_RANKS, Roster};
     pub use crate::status::StatusQuery;

@@ -3,4 +3,7 @@
 pub mod conformance;
 #[cfg(feature = "tools")]
 #[doc(hidden)]
+pub mod simulate;
+#[cfg(feature = "tools")]
+#[doc(hidden)]
 pub mod verify;

@@ -404,3 +404,8 @@ pub(crate) fn describe_ranks(ranks: &RankSet, host_of: impl Fn(Rank) -> Option<S
         count => format!("rank{} {ranks} (host{} {})", plural(ranks.len()), plural(count), hosts.join(", ")),
     }
 }
+
+/// Whether `bytes` is a message of the rendezvous in a group of `size`.
+pub(crate) fn is_well_formed(bytes: &Bytes, size: u32) -> bool {
+    Message::decode(bytes, size).is_ok()
+}
