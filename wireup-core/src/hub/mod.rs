@@ -194,7 +194,9 @@ impl Hub {
         if connection.has_ended() && !had_ended {
             let (name, purpose) =
                 ((connection.peer.incarnation, connection.serial, connection.connector), connection.purpose);
-            self.by_name.remove(&name);
+            if !purpose.is_brief() {
+                self.by_name.remove(&name);
+            }
             self.lobby.handle_ended(name, purpose);
         }
         if connection.is_spent() {

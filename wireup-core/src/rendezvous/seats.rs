@@ -130,13 +130,15 @@ impl Seats {
         else {
             return;
         };
+        if presence == Presence::Attached && self.holder(seat.parent).is_none() {
+            return;
+        }
         let orphans = if presence == Presence::Attached { Vec::new() } else { seat.children.clone() };
         self.set(rank, presence);
-        // Nobody watches its children now, so they count again only once they have joined again.
+        // Nobody watches its children now, so they count again only when it or they have joined again.
         for orphan in orphans {
             if self.get(orphan).is_some_and(|seat| seat.parent == rank && seat.is_live()) {
                 self.set(orphan, Presence::Placed);
-                self.by_rank[orphan.index()].iter_mut().for_each(|seat| seat.ticket = seat.ticket.saturating_add(1));
             }
         }
     }
