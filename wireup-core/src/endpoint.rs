@@ -316,6 +316,11 @@ impl<T: Transport> Endpoint<T> {
         let source = Source::Connection(connection);
         self.hub.shared.mailbox.fail_topics(|topic| topic.source == source, &error);
         self.ended.insert(connection, (error, worked));
+        // Those whose messages have since been taken or discarded need not push the list to its limit.
+        let mailbox = &self.hub.shared.mailbox;
+        while let Some(read) = self.ended_order[1].pop_front_if(|id| !mailbox.has_mail(Source::Connection(*id))) {
+            self.ended.remove(&read);
+        }
         let class = usize::from(self.hub.shared.mailbox.has_mail(source));
         self.ended_order[class].push_back(connection);
         if self.ended_order[class].len() > REMEMBERED[class]
