@@ -14,6 +14,7 @@
 
 mod bulks;
 mod endings;
+mod endpoints;
 mod harness;
 mod packets;
 mod waiting;
@@ -22,6 +23,7 @@ mod waiting;
 pub mod cases {
     pub use super::bulks::*;
     pub use super::endings::*;
+    pub use super::endpoints::*;
     pub use super::packets::*;
     pub use super::waiting::*;
 }
@@ -52,6 +54,10 @@ macro_rules! for_each_conformance_case {
             dials_wait_while_accepting_is_off
             the_descriptor_wakes_a_sleeper
             an_idle_transport_sleeps
+            endpoints_exchange_messages_of_every_size
+            early_sends_wait_with_their_headers
+            a_closing_endpoint_delivers_and_leaves
+            a_vanished_endpoint_fails_its_peers_receives
         }
     };
     (@ $each:ident $arguments:tt $($case:ident)*) => { $($crate::$each! { $arguments $case })* };

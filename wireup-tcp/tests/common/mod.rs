@@ -1,6 +1,9 @@
-//! A sink that records, and bounded waiting. Each test binary uses a part of this.
+//! What the tests share. Each test binary uses a part of this.
 
 #![allow(dead_code)]
+
+pub mod endpoints;
+pub mod tap;
 
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};

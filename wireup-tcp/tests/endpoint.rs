@@ -1,0 +1,130 @@
+//! Endpoints over real sockets: many connections, and who is turned away.
+
+mod common;
+
+use std::cell::RefCell;
+
+use common::endpoints::{Tcp, config, connect, endpoint, endpoint_with, receive, wait_for};
+use common::tap::Tap;
+use common::{Raw, until};
+use wireup_core::{Address, Endpoint, Error, ErrorKind, MAX_ADDRESS_BYTES, Secret, Tag, Transport};
+use wireup_tcp::TcpTransport;
+
+const TAG: Tag = Tag(1);
+
+#[test]
+fn two_endpoints_hold_64_independent_connections() {
+    let (mut a, mut b) = (endpoint(), endpoint());
+    let (listener, address) = b.listen().unwrap();
+    let dialled: Vec<_> = (0..64).map(|_| a.connect(&address).unwrap()).collect();
+    for (&ab, number) in dialled.iter().zip(0u8..) {
+        a.post_send(ab, TAG, &[], vec![number]);
+    }
+    let mut accepted = [None; 64];
+    for _ in 0..64 {
+        let ba = wait_for("a connection", || {
+            a.poll();
+            b.poll();
+            b.accept(listener).unwrap()
+        });
+        let number = receive(&mut b, ba, TAG, &mut a).payload()[0];
+        assert!(accepted[usize::from(number)].replace(ba).is_none());
+    }
+    // A quarter end, and a quarter are clogged with messages that nobody takes. The rest must not notice.
+    dialled[..16].iter().for_each(|&ab| a.disconnect(ab));
+    for &ab in &dialled[16..32] {
+        (0..100).for_each(|_| _ = a.post_send(ab, TAG, &[], vec![0; 20_000]));
+    }
+    for number in 32..64 {
+        let (ab, ba) = (dialled[number], accepted[number].unwrap());
+        a.post_send(ab, TAG, &[], vec![number as u8; 100_000]);
+        let message = receive(&mut b, ba, TAG, &mut a);
+        b.post_send(ba, TAG, &[], message.into_payload());
+        assert!(**receive(&mut a, ab, TAG, &mut b).payload() == [number as u8; 100_000]);
+    }
+}
+
+#[test]
+fn an_address_survives_a_handle_of_fixed_size() {
+    let (mut a, mut b) = (endpoint(), endpoint());
+    let (listener, address) = b.listen().unwrap();
+    let mut handle = [0; MAX_ADDRESS_BYTES];
+    handle[..address.as_bytes().len()].copy_from_slice(address.as_bytes());
+    let (ab, _) = connect(&mut a, &mut b, &(listener, Address::from_bytes(&handle).unwrap()));
+    assert_eq!(a.rails(ab)[0].device, "lo");
+}
+
+/// Why `dialler` cannot connect to `listening`, which must accept nothing.
+fn refusal(mut dialler: Endpoint<impl Transport>, listening: &mut Tcp) -> Error {
+    let (listener, address) = listening.listen().unwrap();
+    let connection = dialler.connect(&address).unwrap();
+    let error = wait_for("the refusal", || {
+        dialler.poll();
+        listening.poll();
+        dialler.poll_connect(connection).inspect(|ready| assert!(!ready)).err()
+    });
+    assert_eq!((error.kind(), listening.accept(listener).unwrap()), (ErrorKind::Refused, None), "{error}");
+    error
+}
+
+#[test]
+fn another_secret_job_or_attempt_is_refused_with_the_reason() {
+    let member = |secret: Option<&str>, job: &str, attempt: &str| {
+        endpoint_with(|c| (c.secret, c.job, c.attempt) = (secret.map(Secret::new), job.into(), attempt.into()))
+    };
+    let mut b = member(Some("sesame"), "ours", "2");
+    for (dialler, reason) in [
+        (member(Some("barley"), "ours", "2"), "secret"),
+        (member(None, "ours", "2"), "secret"),
+        (member(Some("sesame"), "theirs", "2"), "job \"theirs\""),
+        (member(Some("sesame"), "ours", "1"), "attempt \"1\""),
+    ] {
+        let error = refusal(dialler, &mut b);
+        assert!(error.message().contains(reason) && !error.message().contains("sesame"), "{error}");
+    }
+    assert!(refusal(member(Some("sesame"), "wireup", ""), &mut endpoint()).message().contains("secret"));
+    let listener = b.listen().unwrap();
+    connect(&mut member(Some("sesame"), "ours", "2"), &mut b, &listener);
+}
+
+#[test]
+fn a_version_out_of_range_is_refused_with_both_ranges() {
+    let from_the_future = |packet: &mut Vec<u8>| {
+        if packet.starts_with(b"wireup") {
+            packet[6..10].copy_from_slice(&[7, 0, 9, 0]);
+        }
+    };
+    let dialler = Endpoint::new(Tap(TcpTransport::loopback().unwrap(), from_the_future), config(|_| ())).unwrap();
+    let error = refusal(dialler, &mut endpoint());
+    assert!(error.message().contains("7 to 9") && error.message().contains("1 to 1"), "{error}");
+}
+
+#[test]
+fn a_recorded_handshake_holds_no_secret_and_cannot_be_replayed() {
+    const SECRET: &[u8] = b"correct horse battery staple";
+    let recorded = RefCell::new(Vec::new());
+    let tap = Tap(TcpTransport::loopback().unwrap(), |packet: &mut Vec<u8>| recorded.borrow_mut().push(packet.clone()));
+    let mut a = Endpoint::new(tap, config(|c| c.secret = Some(Secret::new(SECRET)))).unwrap();
+    let mut b = endpoint_with(|c| c.secret = Some(Secret::new(SECRET)));
+    let listener = b.listen().unwrap();
+    let (ab, ba) = connect(&mut a, &mut b, &listener);
+    a.post_send(ab, TAG, &[], &b"pay once"[..]);
+    receive(&mut b, ba, TAG, &mut a);
+    let packets = recorded.borrow().clone();
+    assert!(!packets.concat().windows(SECRET.len()).any(|window| window == SECRET));
+
+    let mut replayer = Raw::new();
+    let link = replayer.transport.dial(None, &b.transport().info().nics[0].locator).unwrap();
+    replayer.until("the link", |log| !log.links.is_empty());
+    packets.iter().for_each(|packet| replayer.transport.send(link, &[packet]).unwrap());
+    replayer.transport.flush(link);
+    until("the replay to be thrown out", || {
+        b.poll();
+        replayer.step();
+        !replayer.log.closed.is_empty()
+    });
+    assert_eq!(b.accept(listener.0).unwrap(), None);
+    a.post_send(ab, TAG, &[], &b"next"[..]);
+    assert_eq!(**receive(&mut b, ba, TAG, &mut a).payload(), *b"next");
+    assert_eq!(b.rails(ba)[0].failures, 0, "the replay displaced the real link");
+}
