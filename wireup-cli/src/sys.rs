@@ -204,3 +204,15 @@ pub fn columns(fd: BorrowedFd<'_>) -> Option<usize> {
     let known = unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCGWINSZ, &mut size) } == 0;
     (known && size.ws_col > 0).then_some(size.ws_col.into())
 }
+
+/// The kernel's number for this process's network namespace. It needs Linux 5.14, but no /proc.
+pub fn network_namespace() -> Option<u64> {
+    const SO_NETNS_COOKIE: i32 = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
+    let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: the socket is open, and the kernel writes at most `len` bytes, which is the size of `cookie`.
+    let status = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut len)
+    };
+    (status == 0).then_some(cookie)
+}

@@ -188,6 +188,6 @@ impl Run {
 fn network_identity() -> u64 {
     let mut hasher = DefaultHasher::new();
     std::fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut hasher);
-    std::fs::read_link("/proc/self/ns/net").ok().hash(&mut hasher);
+    crate::sys::network_namespace().ok_or_else(|| std::fs::read_link("/proc/self/ns/net").ok()).hash(&mut hasher);
     hasher.finish()
 }

@@ -140,9 +140,11 @@ impl<'a> Judge<'a> {
                 ends[&(near, far)].1
             };
             let (between, bad) = match cause {
-                Cause::Node(near, far) => {
+                Cause::Node(near, mut far) => {
+                    // A rank that reaches nobody does not reach those beside it either, which is no fault of theirs.
+                    far.retain(|&far| far != near);
                     let bad = far.iter().rev().map(|&far| blame(near, far)).last();
-                    let others = share(far.iter().filter(|&&far| far != near).count(), nodes - 1, noun);
+                    let others = share(far.len(), nodes - 1, noun);
                     (format!("{} and {others}", self.hosts.name_ranks(&blamed)), bad)
                 }
                 Cause::Link(a, b) => {

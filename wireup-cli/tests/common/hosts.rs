@@ -38,6 +38,8 @@ impl Hosts {
         BufReader::new(holder.stdout.take().unwrap()).read_line(&mut line).unwrap();
         let hosts = Hosts { holder };
         assert_eq!(line, "ready\n", "cannot make test hosts: they need root, unshare and iproute2");
+        // Commands stay in the test's pid namespace, so that it can signal them. Their /proc must be of that one.
+        hosts.switch_sh("mount -t proc proc /proc");
         hosts
     }
 
