@@ -237,7 +237,8 @@ impl Hub {
             }
             Purpose::Pair { epoch, local, peer } => match &door.membership {
                 None if door.expects_pairs && !door.leaving => return None,
-                None => return refuse(Cause::Unwanted, "this process has not joined a group"),
+                None if door.expects_pairs => return refuse(Cause::Leaving, "it has given up joining"),
+                None => return refuse(Cause::Unwanted, "this process is not in a group"),
                 Some((roster, rank)) => {
                     let listed = roster.incarnation(peer) == Some(hello.from.incarnation);
                     let in_order = hello.serial == 0 && (peer == local || hello.connector == (peer < local));

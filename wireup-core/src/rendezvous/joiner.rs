@@ -76,7 +76,8 @@ impl Joiner {
     }
 
     pub fn note(&mut self, rank: Rank, ticket: Ticket, presence: Presence) {
-        if self.subtree.get(&rank).is_none_or(|&known| known < (ticket, presence)) {
+        // Old news is passed on too: the root forgets a subtree whose parent it lost, until it is told again.
+        if self.subtree.get(&rank).is_none_or(|&known| known <= (ticket, presence)) {
             self.subtree.insert(rank, (ticket, presence));
             if matches!(self.uplink, Uplink::Below(..)) {
                 self.unreported.push((rank, ticket, presence));

@@ -381,7 +381,7 @@ impl World {
         near.ready = true;
         match (&mut process.rendezvous, &mut process.overlay, near.channel) {
             (Some(rendezvous), _, None) if near.guest => {
-                drop(process.channels.insert(*near.channel.insert(rendezvous.handle_guest()), end))
+                process.channels.insert(*near.channel.insert(rendezvous.handle_guest()), end);
             }
             (Some(rendezvous), _, Some(channel)) => rendezvous.handle_ready(channel, self.now),
             (_, Some(overlay), None) => overlay.handle_linked(peer),
