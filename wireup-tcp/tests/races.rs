@@ -110,6 +110,10 @@ fn a_dial_that_beats_the_roster_waits_for_it() {
     jobs[1].post_send(Lane::User, Rank(2), TAG, &[], b"hello"[..].into());
     (0..20).for_each(|_| jobs[1].poll());
     assert!(jobs[2].epoch().is_none());
+    until("rank 2 to have the roster", || {
+        jobs[2].poll();
+        jobs[2].epoch().is_some()
+    });
     deliver(&mut jobs, 1, 2, 0);
     assert!(jobs[1].rails(Rank(2)).iter().all(|rail| rail.failures == 0), "the early dial was dropped");
 }
