@@ -6,6 +6,7 @@ mod bench;
 mod build;
 mod conda;
 mod debian;
+mod hw_test;
 mod report;
 mod shell;
 mod stress;
@@ -22,6 +23,8 @@ use clap::Parser;
 enum Task {
     /// Runs every check that CI runs.
     Test(test::Args),
+    /// Tests on this machine's RDMA devices or, where it has none, in a Soft-RoCE guest.
+    HwTest(hw_test::Args),
     /// Measures wireup beside MPI, Gloo and bare sockets.
     Bench(bench::Args),
     /// Runs `wireup check` many times with every core kept busy.
@@ -33,6 +36,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
+        Task::HwTest(args) => hw_test::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Stress(args) => stress::run(&args),
         Task::Torchrun => torchrun::run(),

@@ -12,7 +12,7 @@ use crate::shell;
 const LIMIT_SECONDS: u32 = 600;
 
 /// Test programs and examples that need a set-up of their own, which another step gives them.
-const RUN_ELSEWHERE: &[(&str, &str)] = &[];
+const RUN_ELSEWHERE: &[(&str, &str)] = &[("wireup-verbs", "own_queue_pairs")];
 
 /// Whether the ignored tests of this program need an RDMA device. `hw-test` runs those.
 fn needs_device(test: &Executable) -> bool {

@@ -1,0 +1,144 @@
+//! `cargo xtask hw-test`: the tests that need an RDMA device, on this machine's or in the Soft-RoCE guest.
+
+mod measure;
+mod plan;
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use self::plan::Step;
+use crate::build::{self, Artifacts};
+use crate::report::Report;
+use crate::{debian, shell};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+enum Transport {
+    #[default]
+    Verbs,
+    Ucx,
+}
+
+#[derive(Default, clap::Args)]
+pub struct Args {
+    /// What to test.
+    #[arg(long, value_enum, default_value_t)]
+    transport: Transport,
+    /// Use only this RDMA device, written NAME[:PORT].
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// Also run jobs across machines, started by this command, such as "srun -N2 -n2". They must share this checkout.
+    #[arg(long, value_name = "COMMAND")]
+    launcher: Option<String>,
+    /// Use the Soft-RoCE guest even if this machine has devices, or a launcher is given.
+    #[arg(long)]
+    guest: bool,
+    /// Also run the tests that take minutes in the guest.
+    #[arg(long)]
+    slow: bool,
+    /// Run only the steps whose names contain this.
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+    /// Test nothing, and compare a release build with ib_send_lat and ib_write_bw on this machine or in the guest.
+    #[arg(long, conflicts_with_all = ["transport", "launcher", "slow", "only"])]
+    measure: bool,
+    /// How this program tells its copy in the guest what to run.
+    #[arg(long, hide = true)]
+    inside: Option<String>,
+}
+
+/// Where the steps run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Here,
+    Guest,
+    /// This machine has no device, as a login node may not, but the launcher's machines do.
+    LauncherOnly,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    match (&args.inside, args.measure) {
+        (Some(wireup), true) => return measure::run(Path::new(wireup), ["rxe0", "rxe1"], "emulated"),
+        (Some(steps), false) => return run_steps(&serde_json::from_str::<Vec<Step>>(steps)?),
+        (None, _) => {}
+    }
+    let devices = devices();
+    let place = match (args.guest, devices.is_empty(), &args.launcher) {
+        (true, ..) | (_, true, None) => Place::Guest,
+        (_, true, Some(_)) => Place::LauncherOnly,
+        (_, false, _) => Place::Here,
+    };
+    let on = match place {
+        Place::Here => format!("this machine's RDMA devices ({})", devices.join(", ")),
+        Place::Guest => "Soft-RoCE in a QEMU guest, which is emulated and not real hardware".to_owned(),
+        Place::LauncherOnly => "the launcher's machines only, since this one has no RDMA device".to_owned(),
+    };
+    println!("hw-test runs on {on}");
+    if args.measure {
+        let built = build::artifacts(&mut shell::cargo("build --release --package wireup-cli --features verbs"))?;
+        let wireup = built.wireup()?;
+        return match args.device.as_ref().or(devices.first()) {
+            Some(device) if place == Place::Here => measure::run(wireup, [device, device], "within one device"),
+            _ => in_guest(&["--measure", "--inside", &wireup.to_string_lossy()]),
+        };
+    }
+    let built = build::artifacts(&mut shell::cargo(match args.transport {
+        Transport::Verbs => "test --no-run -p wireup-verbs -p wireup-group -p wireup-cli --features wireup-cli/verbs",
+        Transport::Ucx => {
+            "test --no-run -p wireup-ucx -p wireup-group -p wireup-cli --no-default-features \
+             --features wireup-cli/ucx-system"
+        }
+    }))?;
+    let steps = plan::steps(args, place, &built)?;
+    ensure!(!steps.is_empty(), "no step is left to run");
+    let result = if place == Place::Guest { steps_in_guest(&steps) } else { run_steps(&steps) };
+    println!("hw-test ran on {on}");
+    result
+}
+
+/// What CI runs: both transports in one boot of the guest, from the programs that are already built.
+pub fn ci() -> Result<()> {
+    let built: Artifacts = build::workspace()?;
+    let steps = |transport| plan::steps(&Args { transport, ..Args::default() }, Place::Guest, &built);
+    steps_in_guest(&[steps(Transport::Verbs)?, steps(Transport::Ucx)?].concat())
+}
+
+/// The names of the devices that programs can open.
+fn devices() -> Vec<String> {
+    let nodes = shell::files_in(Path::new("/sys/class/infiniband_verbs")).unwrap_or_default();
+    let present = |node: &&std::path::PathBuf| {
+        node.file_name().is_some_and(|name| Path::new("/dev/infiniband").join(name).exists())
+    };
+    let name = |node: &std::path::PathBuf| Some(std::fs::read_to_string(node.join("ibdev")).ok()?.trim().to_owned());
+    nodes.iter().filter(present).filter_map(name).collect()
+}
+
+fn steps_in_guest(steps: &[Step]) -> Result<()> {
+    in_guest(&["--inside", &serde_json::to_string(steps)?])
+}
+
+fn in_guest(args: &[&str]) -> Result<()> {
+    let missing = debian::missing(&[debian::GUEST, debian::HOSTS])?;
+    ensure!(missing.is_empty(), "the guest needs these packages: {}", missing.join(" "));
+    let mut guest = shell::command(shell::script("rxe-vm"));
+    // A backtrace takes seconds to print under emulation.
+    guest.env("RXE_VM_MEM", "2048").env("RXE_VM_TIMEOUT", "1800").env("RUST_BACKTRACE", "0");
+    let status =
+        guest.arg(std::env::current_exe()?).arg("hw-test").args(args).status().context("cannot start rxe-vm")?;
+    ensure!(status.success(), "the tests in the guest failed ({status})");
+    Ok(())
+}
+
+fn run_steps(steps: &[Step]) -> Result<()> {
+    let mut report = Report::default();
+    for (name, words, expected) in steps {
+        report.step(name, |_| {
+            let mut command = shell::command(&words[0]);
+            let Some(expected) = expected else { return shell::run(command.args(&words[1..])) };
+            let output = shell::output(command.args(&words[1..]))?;
+            ensure!(output.contains(expected), "no {expected:?} in:\n{output}");
+            Ok(())
+        });
+    }
+    report.finish()
+}

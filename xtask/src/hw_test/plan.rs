@@ -1,0 +1,98 @@
+//! Which programs `hw-test` runs, and with what settings.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::{Args, Place, Transport};
+use crate::build::Artifacts;
+
+/// A name, a command, and text that its output must contain. A tuple, so that it can be sent to the guest as JSON.
+pub type Step = (String, Vec<String>, Option<String>);
+
+/// The group tests that are about moving data. The others are about joining, which is always over TCP.
+const GROUP_TESTS: &str = "messages:: collectives::";
+/// Of those, the ones that move too much for an emulated device.
+const HEAVY_GROUP_TESTS: &[&str] = &[];
+
+struct Plan {
+    transport: &'static str,
+    settings: Vec<String>,
+    steps: Vec<Step>,
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split_whitespace().map(String::from).collect()
+}
+
+impl Plan {
+    /// The settings go through `env`, since not every launcher passes the environment on.
+    fn add(&mut self, name: &str, launcher: &[String], program: &Path, args: &str) -> &mut Step {
+        let program = [program.to_string_lossy().into_owned()];
+        let command = [launcher, &["env".to_owned()], &self.settings, &program, &words(args)].concat();
+        self.steps.push_mut((format!("{}: {name}", self.transport), command, None))
+    }
+
+    fn test(&mut self, name: &str, program: &Path, args: &str) {
+        self.add(name, &[], program, &format!("--include-ignored --test-threads=1 {args}"));
+    }
+}
+
+pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> {
+    let (wireup, guest) = (built.wireup()?, place == Place::Guest);
+    let transport = if args.transport == Transport::Verbs { "verbs" } else { "ucx" };
+    let mut plan = Plan { transport, settings: settings(args, guest), steps: Vec::new() };
+    let local =
+        |ranks: u32| [vec![wireup.to_string_lossy().into_owned()], words(&format!("run -n {ranks} --"))].concat();
+
+    if place != Place::LauncherOnly {
+        plan.add("devices", &[], wireup, "devices");
+        if args.transport == Transport::Verbs {
+            let jobs = built.test("wireup-cli", "verbs")?;
+            plan.test("memory keys", built.test("wireup-verbs", "wireup_verbs")?, "ffi::");
+            plan.test("conformance", built.test("wireup-verbs", "conformance")?, "");
+            plan.test("jobs", jobs, "device::");
+            if guest {
+                plan.test("links with faults", built.test("wireup-verbs", "guest")?, "");
+                plan.test("jobs with faults", jobs, if args.slow { "guest::" } else { "guest:: --skip slow_" });
+            }
+        } else {
+            plan.test("conformance", built.test("wireup-ucx", "conformance")?, "environment::");
+        }
+        let heavy = HEAVY_GROUP_TESTS.iter().filter(|_| guest && !args.slow);
+        let filters = heavy.fold(GROUP_TESTS.to_owned(), |filters, test| format!("{filters} --skip {test}"));
+        plan.settings.push(format!("WIREUP_TEST_TRANSPORT={transport}"));
+        plan.test("group", built.test("wireup-group", "group")?, &filters);
+        plan.settings.pop();
+    }
+
+    let launcher = args.launcher.as_deref().map_or_else(|| local(2), words);
+    if args.transport == Transport::Verbs {
+        let device = args.device.as_deref().and_then(|device| device.split(':').next()).unwrap_or_default();
+        plan.add("own queue pairs", &launcher, built.example("wireup-verbs", "own_queue_pairs")?, device);
+    }
+    plan.settings.extend([format!("WIREUP_TRANSPORT={transport}"), "WIREUP_TIMEOUT=5m".to_owned()]);
+    if args.transport == Transport::Ucx && place != Place::LauncherOnly {
+        plan.add("16 ranks on RDMA", &[], wireup, "check -n 16 --json").2 = Some("rc_".to_owned());
+    }
+    let (steps, window) = if guest { (100, 2) } else { (10_000, 64) };
+    plan.add("launched check", &launcher, wireup, if guest { "check" } else { "check --bandwidth" });
+    plan.add("launched ping-pong", &launcher, wireup, &format!("bench latency --verify --steps {steps}"));
+    let stream = format!("bench stream --verify --bytes 1048576 --warmup 1 --steps {window} --window {window}");
+    plan.add("launched stream", &launcher, wireup, &stream);
+
+    plan.steps.retain(|(name, ..)| args.only.as_ref().is_none_or(|only| name.contains(only)));
+    Ok(plan.steps)
+}
+
+fn settings(args: &Args, guest: bool) -> Vec<String> {
+    let device = args.device.as_deref();
+    if args.transport == Transport::Verbs {
+        return device.map(|device| format!("WIREUP_RDMA_DEVICES={device}")).into_iter().collect();
+    }
+    let port = |device: &str| if device.contains(':') { device.to_owned() } else { format!("{device}:1") };
+    let device = device.or(guest.then_some("rxe0")).map(|device| format!("UCX_NET_DEVICES={}", port(device)));
+    // Without the second of these, UCX's wire-up over Soft-RoCE hangs.
+    let transports = if guest { "UCX_TLS=rc_v,ud_v UCX_UD_VERBS_ETH_DGID_CHECK=n" } else { "UCX_TLS=rc" };
+    words(transports).into_iter().chain(device).collect()
+}
