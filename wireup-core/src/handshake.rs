@@ -11,6 +11,7 @@
 //! Each proof is an HMAC of the one before and of the new message, and both ends add a nonce, so no recording can be
 //! replayed. With no secret the key is empty, and the proofs still show that the round trip used this very link.
 
+use bytes::Bytes;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 
@@ -108,16 +109,19 @@ pub(crate) enum Cause {
 pub(crate) struct Refusal {
     pub cause: Cause,
     pub reason: String,
+    /// The news of why its group has failed, so that the dialler does not blame a rank that only gave up.
+    pub last_words: Bytes,
 }
 
 impl Refusal {
     pub fn new(cause: Cause, reason: impl Into<String>) -> Refusal {
-        Refusal { cause, reason: reason.into() }
+        Refusal { cause, reason: reason.into(), last_words: Bytes::new() }
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let mut out = vec![REFUSAL, self.cause as u8];
-        out.text(&self.reason, MAX_REASON_BYTES);
+        let fits = self.last_words.len() <= MAX_REASON_BYTES;
+        out.text(&self.reason, MAX_REASON_BYTES).short(if fits { &self.last_words } else { &[] });
         out
     }
 
@@ -126,7 +130,8 @@ impl Refusal {
         let code = reader.u8()?;
         let known = [Cause::Replaced, Cause::Unwanted, Cause::Leaving, Cause::Condemned];
         let cause = known.into_iter().find(|&cause| cause as u8 == code).unwrap_or(Cause::Foreign);
-        Ok(Refusal { cause, reason: reader.text(MAX_REASON_BYTES)? })
+        let reason = reader.text(MAX_REASON_BYTES)?;
+        Ok(Refusal { cause, reason, last_words: Bytes::copy_from_slice(reader.short(MAX_REASON_BYTES)?) })
     }
 }
 

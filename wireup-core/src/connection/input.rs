@@ -10,7 +10,7 @@ use super::{Connection, MAX_CONTROL_BYTES, MAX_GUEST_CONTROL_BYTES, MAX_ROSTER_B
 use crate::advert::Incarnation;
 use crate::budget::cost;
 use crate::frame::{Frame, Lane, Record};
-use crate::handshake::{Cause, Proof, Purpose, Refusal, Welcome};
+use crate::handshake::{Proof, Purpose, Refusal, Welcome};
 use crate::mailbox::{Body, Claim, Envelope, Mail, Topic};
 use crate::message::Header;
 use crate::transport::{LinkError, LinkId};
@@ -66,7 +66,7 @@ impl Connection {
     #[inline]
     fn handle_frames(&mut self, at: usize, packet: &[u8], shared: &mut Shared) -> Decoded<()> {
         self.handle_heard(at, shared.now);
-        let rail = self.links[at].rail;
+        let (id, rail) = (self.links[at].id, self.links[at].rail);
         self.paths[rail.index()].bytes_received += packet.len() as u64;
         let mut reader = Reader(packet);
         while !reader.0.is_empty() && self.verdict.is_none() {
@@ -84,11 +84,9 @@ impl Connection {
                     pulled.push_back(pull);
                 }
                 Frame::Refusal(refusal) => {
-                    // Only this link was turned away, if another is left to bring the close record.
-                    if refusal.cause == Cause::Condemned || self.links.iter().filter(|link| link.carries()).count() <= 1
-                    {
-                        self.verdict = Some(Verdict::TurnedAway(refusal));
-                    }
+                    self.drop_links(|link| link.id == id, shared);
+                    self.handle_refusal(refusal, shared);
+                    return Ok(());
                 }
                 Frame::Confirm(_) => return Err(Malformed("it confirmed a link twice")),
             }

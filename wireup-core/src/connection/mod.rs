@@ -143,6 +143,8 @@ pub(crate) struct Connection {
     ready: bool,
     /// The peer is known to have it too.
     confirmed: bool,
+    /// The peer has turned a link away because it is leaving.
+    peer_leaving: bool,
     /// Incoming messages are thrown away.
     discards: bool,
     /// The peer has been sent the cause of a failure, which is what its sends should fail with.
@@ -195,6 +197,7 @@ impl Connection {
             open: false,
             ready: false,
             confirmed: false,
+            peer_leaving: false,
             discards: false,
             excused: false,
             closing: None,
@@ -253,6 +256,13 @@ impl Connection {
     /// Whether the peer has, or is sure to get, all that was sent, so that news of a departure cannot overtake it.
     pub fn is_settled(&self) -> bool {
         self.outbox.is_delivered() || (self.outbox.is_drained() && self.confirmed)
+    }
+
+    /// Asks the peer for a sign that it has the connection, if only that keeps it from being settled.
+    pub fn seek_confirmation(&mut self) {
+        if !self.confirmed && !self.outbox.is_delivered() {
+            self.ping();
+        }
     }
 
     /// Whether something that this end has begun will only go on if it is polled.

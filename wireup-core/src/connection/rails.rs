@@ -392,10 +392,8 @@ impl Connection {
 
         let first_choices_failed = self.paths.iter().all(|path| path.tries > 0 || path.ends.tier >= Tier::Fallback);
         match problem {
-            // A working link will bring the close record, after all that came before it.
-            Problem::TurnedAway(Refusal { cause: Cause::Leaving, .. }) if !alone => {}
             Problem::TurnedAway(refusal) if !matches!(refusal.cause, Cause::Foreign | Cause::Replaced) => {
-                self.verdict.get_or_insert(Verdict::TurnedAway(refusal));
+                self.handle_refusal(refusal, shared);
             }
             Problem::Transport(error)
                 if error.kind == LinkErrorKind::Exhausted && alone && tries >= EXHAUSTED_TRIES =>
@@ -407,6 +405,18 @@ impl Connection {
             }
             _ if !self.open && self.links.is_empty() && first_choices_failed => self.handle_all_dials_failed(now),
             _ => {}
+        }
+    }
+
+    /// The peer itself has turned a link away.
+    pub(super) fn handle_refusal(&mut self, refusal: Refusal, shared: &mut Shared) {
+        if !refusal.last_words.is_empty() && self.purpose.rank().is_some() {
+            self.notify(Notice::Control(refusal.last_words.clone()), shared);
+        }
+        self.peer_leaving |= refusal.cause == Cause::Leaving;
+        // A working link may yet bring the close record, after all that came before it.
+        if refusal.cause != Cause::Leaving || !self.has_link() {
+            self.verdict.get_or_insert(Verdict::TurnedAway(refusal));
         }
     }
 

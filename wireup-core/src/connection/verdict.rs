@@ -92,9 +92,10 @@ impl Connection {
             Verdict::Closed | Verdict::Acknowledged => return End::Closed,
             Verdict::PeerClosed => return End::Left { goodbye: true },
             Verdict::TurnedAway(Refusal { cause: Cause::Leaving, .. }) => return End::Left { goodbye: false },
+            Verdict::Gone if self.peer_leaving => return End::Left { goodbye: false },
             Verdict::Killed(error) => error,
             _ if self.closing.is_some() && self.outbox.is_delivered() => return End::Closed,
-            Verdict::TurnedAway(Refusal { cause: Cause::Condemned, reason }) => {
+            Verdict::TurnedAway(Refusal { cause: Cause::Condemned, reason, .. }) => {
                 let text = format!("{} has given this process up: {reason}", self.who());
                 return End::Condemned(Error::new(PeerFailed, Transfer, text));
             }

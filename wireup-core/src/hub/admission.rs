@@ -6,6 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::{Hub, Name};
 use crate::connection::Terms;
 use crate::frame::Frame;
@@ -41,6 +43,8 @@ pub(crate) struct Door {
     pub barred: BTreeMap<Rank, Refusal>,
     /// No new connection is taken.
     pub leaving: bool,
+    /// Why the group has failed, for a rank that is turned away.
+    pub last_words: Bytes,
 }
 
 impl Default for Door {
@@ -53,6 +57,7 @@ impl Default for Door {
             membership: None,
             barred: BTreeMap::new(),
             leaving: false,
+            last_words: Bytes::new(),
         }
     }
 }
@@ -287,7 +292,8 @@ impl Hub {
         if matches!(refusal.cause, Cause::Foreign | Cause::Unwanted) {
             self.lobby.warn(self.shared.now, || format!("refused a link from {}: {}", visitor.from, refusal.reason));
         }
-        self.lobby.answers.push((link, Answer::Refuse(refusal.encode())));
+        let last_words = if refusal.cause == Cause::Leaving { self.door.last_words.clone() } else { Bytes::new() };
+        self.lobby.answers.push((link, Answer::Refuse(Refusal { last_words, ..refusal.clone() }.encode())));
     }
 
     fn handle_confirmed(&mut self, link: LinkId, visitor: &Visitor, hello: Hello, rest: &[u8]) {

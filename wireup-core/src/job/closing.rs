@@ -89,6 +89,7 @@ impl<T: Transport> Job<T> {
         if error.kind() == ErrorKind::PeerFailed && self.rank().is_some_and(|me| !error.blamed().contains(me)) {
             self.condemn(&error);
         }
+        self.sides.iter_mut().for_each(|side| side.hub.door.last_words = news.clone());
         self.failure = Some((error.clone(), news));
         self.rendezvous.fail(error.clone());
         self.unconnected = RankSet::new();
@@ -126,6 +127,7 @@ impl<T: Transport> Job<T> {
             let waits = side == CONTROL && matches!(self.stage, Stage::Draining { .. });
             self.sides[side].hub.with(connection, |connection, _| {
                 connection.discard();
+                connection.seek_confirmation();
                 if !waits {
                     connection.close(deadline);
                 }
@@ -159,6 +161,8 @@ impl<T: Transport> Job<T> {
                 }
                 if index != CONTROL {
                     connection.close(deadline);
+                } else {
+                    connection.seek_confirmation();
                 }
             });
         }

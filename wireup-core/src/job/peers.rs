@@ -218,6 +218,12 @@ impl<T: Transport> Job<T> {
         let Some(overlay) = self.membership.as_mut().map(|membership| &mut membership.overlay) else { return };
         match end {
             End::Left { goodbye: true } if side == CONTROL => overlay.handle_left(rank, now),
+            // Its goodbye was lost, but others have heard it.
+            End::Failed(_) if overlay.left().contains(rank) => {
+                let error = self.left_error(rank);
+                self.latch(side, rank, &error, false);
+                return self.check_alone();
+            }
             End::Condemned(error) => {
                 let me = self.rank().into_iter().collect::<RankSet>();
                 return self.report(error.blaming(me), false);
@@ -276,6 +282,11 @@ impl<T: Transport> Job<T> {
             self.unconnected.remove(rank);
         }
         self.changes += 1;
+    }
+
+    fn left_error(&self, rank: Rank) -> Error {
+        let text = format!("{} has closed and left", self.describe(&rank.into()));
+        Error::new(ErrorKind::PeerLeft, Phase::Transfer, text).blaming(rank)
     }
 
     /// The ranks of `set` that one side has dealings with.
@@ -342,13 +353,7 @@ impl<T: Transport> Job<T> {
             OverlayAction::Left(ranks) => {
                 for side in 0..self.sides.len() {
                     for rank in self.known_among(side, &ranks) {
-                        let text = format!("{} has closed and left", self.describe(&rank.into()));
-                        self.latch(
-                            side,
-                            rank,
-                            &Error::new(ErrorKind::PeerLeft, Phase::Transfer, text).blaming(rank),
-                            false,
-                        );
+                        self.latch(side, rank, &self.left_error(rank), false);
                     }
                 }
                 ranks.iter().take(super::MAX_EVENTS).for_each(|rank| self.push_event(JobEvent::PeerLeft(rank)));

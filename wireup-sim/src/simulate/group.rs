@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use wireup_core::internal::{Job, JobConfig};
-use wireup_core::{Error, Rank, RankSet, Secret, Time};
+use wireup_core::{Error, ErrorKind, Rank, RankSet, Secret, Time};
 
 use super::faults::{self, Fault};
 use super::network::{Network, SimTransport, locator};
@@ -26,7 +26,8 @@ pub struct Summary {
     pub faults: u64,
     /// Runs in which a rank was killed.
     pub crashes: u64,
-    /// Runs in which a reset destroyed the goodbye of a rank that then exited, so that it was taken for dead.
+    /// Runs in which a fault kept the last words of a rank from a peer until it had exited, so that it was taken for
+    /// dead. No protocol whose close is bounded can rule that out.
     pub lost_goodbyes: u64,
 }
 
@@ -46,8 +47,9 @@ struct World {
     ranks: Vec<Option<Rank>>,
     stalled_until: Vec<Time>,
     timers: Vec<Time>,
-    /// The processes that a reset has touched.
-    reset: Vec<bool>,
+    ended_at: Vec<Time>,
+    /// The processes that a fault has touched.
+    touched: Vec<bool>,
     witness: Witness,
     trace: bool,
 }
@@ -74,7 +76,8 @@ pub fn run_seed(seed: u64, trace: bool, summary: &mut Summary) -> Result<(), Str
         ranks: vec![None; size],
         stalled_until: vec![Time::ZERO; size],
         timers: vec![Time::NEVER; size],
-        reset: vec![false; size],
+        ended_at: vec![Time::NEVER; size],
+        touched: vec![false; size],
         witness: Witness::default(),
         trace,
     };
@@ -108,9 +111,10 @@ impl World {
     fn inject(&mut self, at: Time, host: usize, fault: Fault) {
         self.network.borrow_mut().now = at;
         self.say(host, fault);
+        self.touched[host] |= !matches!(self.processes[host], Process::Ended(_));
         let network = &mut *self.network.borrow_mut();
         match fault {
-            Fault::Reset => network.reset_links(host).into_iter().for_each(|process| self.reset[process] = true),
+            Fault::Reset => network.reset_links(host).into_iter().for_each(|process| self.touched[process] = true),
             Fault::Cut(rail) => network.cut(host, rail, false),
             Fault::Mend(rail) => network.cut(host, rail, true),
             Fault::Stall(span) => self.stalled_until[host] = self.stalled_until[host].max(at + span),
@@ -151,7 +155,7 @@ impl World {
         if let Some(result) = result {
             self.say(process, (self.ranks[process], &result));
             self.network.borrow_mut().exit(process);
-            self.processes[process] = Process::Ended(result);
+            (self.processes[process], self.ended_at[process]) = (Process::Ended(result), now);
         } else if deadline < self.timers[process] || self.timers[process] <= now {
             self.timers[process] = deadline;
             self.network.borrow_mut().wake(process, deadline);
@@ -179,19 +183,28 @@ impl World {
             .filter(|&index| Some(index) != killed)
             .filter_map(|index| self.ranks[index])
             .collect();
-        let left_unheard = |rank: Rank| {
-            let process = self.ranks.iter().position(|held| *held == Some(rank));
-            process
-                .is_some_and(|process| self.reset[process] && matches!(self.processes[process], Process::Ended(Ok(()))))
+        let left_unheard = |blamer: usize, error: &Error, rank: Rank| {
+            let seems_dead = matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::Unreachable);
+            let Some(process) = self.ranks.iter().position(|held| *held == Some(rank)) else { return false };
+            let struck = self.touched[process] || self.touched[blamer];
+            seems_dead && struck && self.ended_at[process] < self.ended_at[blamer]
+        };
+        let all_who_give = |error: &Error| {
+            let givers = errors.clone().filter(|other| other.1 == error);
+            givers.map(|other| other.0).collect::<Vec<_>>()
         };
         let mut lost_goodbye = false;
-        for (index, error) in errors {
+        for (index, error) in errors.clone() {
             let innocent: RankSet =
                 error.blamed().iter().filter(|&rank| killed.is_none() || survivors.contains(rank)).collect();
             // A rank that has not heard from the root by the time that has given up can only name the root.
             let never_met =
                 killed.is_some() && error.phase() == wireup_core::Phase::Join && innocent == Rank::ROOT.into();
-            if !innocent.is_empty() && innocent.iter().all(left_unheard) {
+            if !innocent.is_empty()
+                && innocent
+                    .iter()
+                    .all(|rank| all_who_give(error).iter().any(|&blamer| left_unheard(blamer, error, rank)))
+            {
                 lost_goodbye = true;
             } else if !never_met && (killed.is_none() || !innocent.is_empty()) {
                 return Err(format!("h{index} failed with killed = {killed:?}: {error}"));

@@ -53,7 +53,7 @@ fn run_seeds(seeds: std::ops::Range<u64>, trace: bool) -> Result<(), String> {
     }
     let Summary { faults, crashes, lost_goodbyes } = summary;
     println!(
-        "{count} simulated groups met {faults} faults; {crashes} lost a rank; {lost_goodbyes} lost a goodbye to a reset"
+        "{count} simulated groups met {faults} faults; {crashes} lost a rank; {lost_goodbyes} lost a rank's last words"
     );
     if failures == 0 { Ok(()) } else { Err(format!("{failures} of {count} seeds failed")) }
 }
