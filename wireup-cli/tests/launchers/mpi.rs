@@ -11,10 +11,16 @@ const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-
 const MPIEXEC: &str = "mpiexec.mpich -launcher fork";
 const BOTH: [(&str, &str, &str); 2] = [(MPIRUN, "mpirun (PMIx)", "PMIX_RANK"), (MPIEXEC, "mpiexec (PMI)", "PMI_RANK")];
 
-fn launch(hosts: &Hosts, line: &str) -> Command {
-    let mut command = hosts.command(0, "env");
-    command.args(line.split(' '));
+/// The words of `line` in a pid namespace that has its own `/proc`, and leaves nothing behind. `then` follows them.
+fn launch_then(hosts: &Hosts, line: &str, then: &str) -> Command {
+    let script = format!("TMPDIR=$(mktemp -d -p /run/netns) env \"$@\"; {then}");
+    let mut command = hosts.command(0, "unshare");
+    command.args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", &script, "sh"]).args(line.split(' '));
     command
+}
+
+fn launch(hosts: &Hosts, line: &str) -> Command {
+    launch_then(hosts, line, "exit $?")
 }
 
 #[test]
@@ -85,16 +91,14 @@ fn a_launcher_that_stops_or_dies_gives_an_error_by_the_deadline() {
         // Rank 1 signals its own server, and reports to a file because its output goes through that server. Its parent
         // may be killed along with the server, so it runs in a session of its own.
         let folder = tempfile::tempdir().unwrap();
-        let rank =
-            format!("kill -{signal} $0; WIREUP_TIMEOUT=1s {WIREUP} check --json >out; echo $? >code; kill -CONT $0");
+        let rank = format!("kill -{signal} $0; WIREUP_TIMEOUT=1s {WIREUP} check --json >out; echo $? >code");
         let script = format!("test ${variable} = 0 || setsid -fw sh -c '{rank}' $PPID 2>/dev/null");
-        let mut command = launch(&hosts, &format!("-C {} {launcher} -n 2 sh -c", folder.path().display()));
-        let job = command.arg(script).env("TMPDIR", folder.path()).start();
+        let line = format!("-C {} {launcher} -n 2 sh -c", folder.path().display());
+        let job = launch_then(&hosts, &line, "sleep 600").arg(script).start();
         let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap_or_default();
         assert!(within(PATIENCE, || !read("code").is_empty()), "{launcher} {signal}: {}", job.stderr());
         let line: serde_json::Value = serde_json::from_str(&read("out")).unwrap();
         assert_eq!(json!([read("code").trim(), line["code"]]), json!(["1", "launcher"]), "{launcher} {signal}: {line}");
-        job.finish();
     }
 }
 

@@ -93,7 +93,7 @@ impl Environment {
         if let Some(given) = &self.ancestors {
             return given.clone();
         }
-        std::iter::successors(Some(std::os::unix::process::parent_id()), |&pid| parent_of(pid))
+        std::iter::successors(parent_of("self"), |pid| parent_of(&pid.to_string()))
             .take(MAX_ANCESTORS)
             .map_while(|pid| std::fs::read(format!("/proc/{pid}/environ")).ok())
             .map(|block| {
@@ -106,7 +106,8 @@ impl Environment {
     }
 }
 
-fn parent_of(pid: u32) -> Option<u32> {
+/// In the numbering of `/proc`, which need not be that of this process's pid namespace.
+fn parent_of(pid: &str) -> Option<u32> {
     let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The command's name, in brackets, may hold anything. The state and the parent follow it.
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
