@@ -76,8 +76,9 @@ impl Voice {
 pub fn settings() -> Result<Builder, Error> {
     let builder = Builder::from_env()?;
     if builder.plan().size.is_none() {
-        let advice = "no launcher was found and WIREUP_SIZE is not set: add `-n N` to start ranks on this machine, \
-                      run under srun, mpirun, mpiexec or torchrun, or set WIREUP_RANK, WIREUP_SIZE and WIREUP_ROOT";
+        // This fails at once, and says what in the environment comes close to a launcher or a size.
+        let problem = builder.join().err().map(|error| error.to_string()).unwrap_or_default();
+        let advice = format!("{problem}. To start ranks on this machine, add `-n N`");
         return Err(Error::new(ErrorKind::Settings, Phase::Setup, advice));
     }
     Ok(builder)
