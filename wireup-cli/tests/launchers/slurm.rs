@@ -13,13 +13,13 @@ use crate::{assert_named, assert_passed, check_without, groups};
 const MODES: [(&str, &str); 3] = [("none", "srun"), ("pmi2", "srun (PMI)"), ("pmix", "srun (PMIx)")];
 
 /// Lasts until it is dropped, and takes its jobs with it.
-struct Cluster {
+pub struct Cluster {
     holder: Child,
     folder: tempfile::TempDir,
 }
 
 impl Cluster {
-    fn new() -> Cluster {
+    pub fn new() -> Cluster {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../xtask/scripts/slurm");
         let mut command = clean(script);
         command.args(["sh", "-c", "echo ready; read _"]).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -31,7 +31,7 @@ impl Cluster {
     }
 
     /// The words of `line` as a command on `node`, which is 1 or 2.
-    fn on(&self, node: u32, line: &str) -> Command {
+    pub fn on(&self, node: u32, line: &str) -> Command {
         let namespaces = format!("/proc/{}/ns", self.holder.id());
         let mut command = clean("nsenter");
         command.args([format!("--mount={namespaces}/mnt"), format!("--pid={namespaces}/pid_for_children")]);

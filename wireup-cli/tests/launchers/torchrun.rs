@@ -1,9 +1,15 @@
 //! PyTorch's `torchrun`. It is too large for CI: `cargo xtask torchrun` runs these.
 
+use std::ffi::OsString;
 use std::process::Command;
 
 use crate::common::{Hosts, Launch, WIREUP, finish_all};
+use crate::slurm::Cluster;
 use crate::{assert_named, assert_passed, assert_wired, check_without, groups};
+
+fn program() -> OsString {
+    std::env::var_os("WIREUP_TEST_TORCHRUN").unwrap_or("torchrun".into())
+}
 
 /// `torchrun OPTIONS` on `host`, which is named `nodeHOST`, still to be given its program.
 fn torchrun(hosts: &Hosts, host: u32, options: &str) -> Command {
@@ -12,7 +18,7 @@ fn torchrun(hosts: &Hosts, host: u32, options: &str) -> Command {
     let setup = format!("{names} && mount --bind /run/netns/names$0 /etc/hosts && hostname node$0 && exec \"$@\"");
     let mut command = hosts.command(host, "unshare");
     command.args(["--uts", "--mount", "sh", "-c", &setup, &host.to_string()]);
-    command.arg(std::env::var_os("WIREUP_TEST_TORCHRUN").unwrap_or("torchrun".into()));
+    command.arg(program());
     command.args(options.split(' ')).arg("--no-python");
     command
 }
@@ -56,6 +62,15 @@ fn two_hosts() {
         assert_wired(&lines, 4, "torchrun");
         assert_ne!(lines[0]["host"], lines[3]["host"]);
     }
+}
+
+#[test]
+#[ignore = "needs root, Slurm and torchrun"]
+fn e4_inside_srun() {
+    let cluster = Cluster::new();
+    let mut srun = cluster.on(1, "srun -N2 -n2 --mpi=pmix");
+    srun.arg(program()).args("--nnodes=2 --nproc-per-node=3 --rdzv-backend=c10d --rdzv-endpoint=node01".split(' '));
+    assert_passed(srun.args(["--no-python", WIREUP, "check", "--json"]).finish(), 1, 6, "torchrun");
 }
 
 /// In the first attempt, the job wires up and then the ranks for which `fails` holds fail while the others hang. In the
