@@ -7,11 +7,12 @@ use mio::net::TcpListener;
 use wireup_core::transport::{Nic, TransportInfo};
 use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange};
 
+use crate::UcxTransport;
 use crate::ffi::{self, Context, InitError, Status, Worker};
 use crate::host::{self, Host};
 use crate::locator::{Locator, Proofs};
 use crate::resources::{self, Policy, Resource};
-use crate::{UcxTransport, side};
+use crate::side::{self, WorkerAddress};
 
 /// How often the system is asked for a port, in search of one that is free on every address.
 const ANY_PORT_TRIES: u32 = 16;
@@ -105,8 +106,11 @@ impl UcxBuilder {
         let context = self.open(&self.options_for(&resources))?;
         let failed = |status| self.unavailable(&format!("cannot create a worker: {status}"));
         let mut worker = Worker::new(context).map_err(failed)?;
-        let address = worker.address().map_err(failed)?;
-        if address.len() > u16::MAX.into() {
+        let address = WorkerAddress {
+            local: worker.address(false).map_err(failed)?,
+            remote: worker.address(true).map_err(failed)?,
+        };
+        if address.local.len() > u16::MAX.into() {
             return Err(self.unavailable("has a worker address of over 64 KiB; name fewer devices"));
         }
         let (listeners, port) = self.listen(&mut worker, &addresses)?;

@@ -15,8 +15,17 @@ use crate::locator::take;
 
 const MAGIC: [u8; 4] = *b"WUCX";
 const VERSION: u8 = 1;
-const FIXED_BYTES: usize = 35;
+const FIXED_BYTES: usize = 39;
 const BACKLOG: i32 = 4096;
+
+/// This end's worker address, for peers in its own network stack and for the rest.
+///
+/// UCX would also share memory with another network namespace of the same host. But it wakes a sleeper through an
+/// abstract socket, which does not reach that far, so the wake-ups would be lost.
+pub struct WorkerAddress {
+    pub local: Vec<u8>,
+    pub remote: Vec<u8>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Offer {
@@ -24,6 +33,8 @@ pub struct Offer {
     pub proof: u64,
     /// Names the sender's worker.
     pub worker: u64,
+    /// The sender's network stack, as in its locator.
+    pub network: u32,
     /// The sender's name for the link.
     pub link: u64,
     /// Which of the endpoints between the two workers is to carry the link: see `routes`.
@@ -39,6 +50,7 @@ impl Offer {
         bytes.push(VERSION);
         bytes.extend(self.proof.to_le_bytes());
         bytes.extend(self.worker.to_le_bytes());
+        bytes.extend(self.network.to_le_bytes());
         bytes.extend(self.link.to_le_bytes());
         bytes.extend(self.generation.to_le_bytes());
         bytes.extend((self.address.len() as u16).to_le_bytes());
@@ -53,6 +65,7 @@ impl Offer {
         let offer = Offer {
             proof: u64::from_le_bytes(take(bytes)?),
             worker: u64::from_le_bytes(take(bytes)?),
+            network: u32::from_le_bytes(take(bytes)?),
             link: u64::from_le_bytes(take(bytes)?),
             generation: u32::from_le_bytes(take(bytes)?),
             address: Vec::new(),
@@ -193,11 +206,11 @@ fn out_of_descriptors() -> LinkError {
 mod tests {
     use super::*;
 
-    const GOLDEN: &[u8] = b"WUCX\x01\x05\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x08\0\0\0\x02\0ab";
+    const GOLDEN: &[u8] = b"WUCX\x01\x05\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0\x09\0\0\0\x07\0\0\0\0\0\0\0\x08\0\0\0\x02\0ab";
 
     #[test]
     fn golden_bytes_are_an_offer_only_when_whole() {
-        let offer = Offer { proof: 5, worker: 6, link: 7, generation: 8, address: b"ab".to_vec() };
+        let offer = Offer { proof: 5, worker: 6, network: 9, link: 7, generation: 8, address: b"ab".to_vec() };
         assert_eq!(offer.encode(), GOLDEN);
         assert_eq!(Offer::decode(GOLDEN, 5), Ok(Some(offer)));
         assert!((0..GOLDEN.len()).all(|len| Offer::decode(&GOLDEN[..len], 5) == Ok(None)));

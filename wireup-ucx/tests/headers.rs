@@ -118,7 +118,9 @@ fn sent_raw_they_are_corrupted_until_1_18_1() {
     let version = wireup_ucx::version();
     println!("UCX {version}, raw: {corrupted} of {} headers corrupted", SENDERS * SENDS);
     match version.split('.').map(|number| number.parse().unwrap()).collect::<Vec<u32>>()[1..] {
-        [..14, _] | [16 | 17, _] | [18, 0] => assert!(corrupted > 0),
+        [..14, _] => assert!(corrupted > 0),
+        // The bug is in the newer of UCX's two sets of protocols, which is the default.
+        [16 | 17, _] | [18, 0] => assert_eq!(corrupted > 0, std::env::var("UCX_PROTO_ENABLE").as_deref() != Ok("n")),
         [14 | 15, _] => println!("this version has not been examined"),
         _ => assert_eq!(corrupted, 0),
     }

@@ -220,7 +220,7 @@ fn a_sender_under_back_pressure_does_not_spin() {
 fn strangers_on_the_side_channel_are_bounded_and_never_reported() {
     let (mut a, mut b) = pair("sm");
     let address = b.transport.describe(&b.locator());
-    let without_proof = [&b"WUCX\x01"[..], &[0xab; 28], &[64, 0], &[0xff; 64]].concat();
+    let without_proof = [&b"WUCX\x01"[..], &[0xab; 32], &[64, 0], &[0xff; 64]].concat();
     let mut strangers = Vec::new();
     for words in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"WUCX\x09", &without_proof].into_iter().chain([&b"WUCX"[..]; 200]) {
         let mut stranger = TcpStream::connect(&address).unwrap();

@@ -446,6 +446,38 @@ impl ::std::ops::BitAndAssign for ucp_listener_params_field {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct ucp_listener_params_field(pub ::std::os::raw::c_uint);
+impl ucp_worker_address_flags_t {
+    pub const UCP_WORKER_ADDRESS_FLAG_NET_ONLY: ucp_worker_address_flags_t = ucp_worker_address_flags_t(1);
+}
+impl ::std::ops::BitOr<ucp_worker_address_flags_t> for ucp_worker_address_flags_t {
+    type Output = Self;
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        ucp_worker_address_flags_t(self.0 | other.0)
+    }
+}
+impl ::std::ops::BitOrAssign for ucp_worker_address_flags_t {
+    #[inline]
+    fn bitor_assign(&mut self, rhs: ucp_worker_address_flags_t) {
+        self.0 |= rhs.0;
+    }
+}
+impl ::std::ops::BitAnd<ucp_worker_address_flags_t> for ucp_worker_address_flags_t {
+    type Output = Self;
+    #[inline]
+    fn bitand(self, other: Self) -> Self {
+        ucp_worker_address_flags_t(self.0 & other.0)
+    }
+}
+impl ::std::ops::BitAndAssign for ucp_worker_address_flags_t {
+    #[inline]
+    fn bitand_assign(&mut self, rhs: ucp_worker_address_flags_t) {
+        self.0 &= rhs.0;
+    }
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
+pub struct ucp_worker_address_flags_t(pub ::std::os::raw::c_uint);
 impl ucp_ep_params_field {
     pub const UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: ucp_ep_params_field = ucp_ep_params_field(1);
 }

@@ -150,9 +150,15 @@ impl Worker {
         self.pid != std::process::id()
     }
 
-    pub fn address(&self) -> Result<Vec<u8>, Status> {
+    /// The worker's address, with or without its shared-memory transports.
+    pub fn address(&self, network_only: bool) -> Result<Vec<u8>, Status> {
+        use sys::ucp_worker_attr_field as Field;
         let mut attributes = blank!(ucp_worker_attr_t);
-        attributes.field_mask = sys::ucp_worker_attr_field::UCP_WORKER_ATTR_FIELD_ADDRESS.0.into();
+        attributes.field_mask =
+            (Field::UCP_WORKER_ATTR_FIELD_ADDRESS | Field::UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS).0.into();
+        if network_only {
+            attributes.address_flags = sys::ucp_worker_address_flags_t::UCP_WORKER_ADDRESS_FLAG_NET_ONLY.0;
+        }
         // SAFETY: the worker is live. On success the address has the length given, and is ours to release.
         unsafe {
             calls::ucp_worker_query(self.handle, &mut attributes).result()?;

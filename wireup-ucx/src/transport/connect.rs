@@ -18,7 +18,7 @@ use super::{Timer, UcxTransport};
 use crate::ffi::{ConnRequest, EndpointId, Protocol, Status, Ticket};
 use crate::frame::Head;
 use crate::locator::Locator;
-use crate::side::{self, Channel, Offer};
+use crate::side::{self, Channel, Offer, WorkerAddress};
 use crate::{Addressing, routes, table};
 
 /// Accepted links that have not shown the proof. One more displaces the oldest.
@@ -50,7 +50,8 @@ impl UcxTransport {
         if self.links.len() >= table::MAX_ENTRIES {
             return Err(LinkError::new(LinkErrorKind::Exhausted, format!("the limit is {} links", table::MAX_ENTRIES)));
         }
-        let candidates = self.host.candidates(&locator.addresses, locator.network == self.locator.network);
+        let local = locator.network == self.locator.network;
+        let candidates = self.host.candidates(&locator.addresses, local);
         let dial = Dial {
             proofs: locator.proofs,
             worker: (locator.addressing == Addressing::WorkerAddress).then(|| locator.worker()),
@@ -59,7 +60,7 @@ impl UcxTransport {
             resets: 0,
             error: None,
         };
-        let key = self.links.insert(Link::new(Stage::Dialling(Box::new(dial))));
+        let key = self.links.insert(Link { local, ..Link::new(Stage::Dialling(Box::new(dial))) });
         self.try_addresses(key);
         Ok(key)
     }
@@ -110,13 +111,8 @@ impl UcxTransport {
                 self.send_open(key, proof);
             }
             (Stage::Accepting { generation, .. }, Some(channel)) => {
-                let answer = Offer {
-                    proof: self.locator.proofs.listener,
-                    worker: self.locator.worker(),
-                    link: key,
-                    generation: *generation,
-                    address: self.address.clone(),
-                };
+                let answer = offer(&self.locator, &self.address, link.local, key, *generation);
+                let answer = Offer { proof: self.locator.proofs.listener, ..answer };
                 if channel.send(&answer).is_err() {
                     self.remove(key);
                 }
@@ -187,7 +183,7 @@ impl UcxTransport {
     }
 
     fn on_racing(&mut self, key: u64) {
-        let Some(Link { stage: Stage::Dialling(dial), channel, deadline, .. }) = self.links.get_mut(key) else {
+        let Some(Link { stage: Stage::Dialling(dial), channel, deadline, local, .. }) = self.links.get_mut(key) else {
             return;
         };
         let Some(worker) = dial.worker else { return };
@@ -208,13 +204,8 @@ impl UcxTransport {
             return;
         };
         dial.untried = dial.racing.drain(..).map(|(address, _)| address).collect();
-        let offer = Offer {
-            proof: dial.proofs.dialler,
-            worker: self.locator.worker(),
-            link: key,
-            generation: self.routes.generation(worker),
-            address: self.address.clone(),
-        };
+        let offer = offer(&self.locator, &self.address, *local, key, self.routes.generation(worker));
+        let offer = Offer { proof: dial.proofs.dialler, ..offer };
         let sent = channel.insert(Channel::new(stream)).send(&offer);
         self.set_deadline(key, None);
         match sent {
@@ -259,7 +250,7 @@ impl UcxTransport {
         let endpoint = self.routes.reach(&mut self.worker, offer, generation)?;
         self.attach(key, endpoint);
         if let Some(link) = self.links.get_mut(key) {
-            link.remote = offer.link;
+            (link.remote, link.local) = (offer.link, offer.network == self.locator.network);
         }
         self.wire(key, endpoint);
         Ok(())
@@ -384,6 +375,12 @@ impl UcxTransport {
         self.set_deadline(key, Some(ACCEPT_LIMIT));
         key
     }
+}
+
+/// This end's offer, still without its proof.
+fn offer(locator: &Locator, address: &WorkerAddress, local: bool, link: u64, generation: u32) -> Offer {
+    let address = if local { &address.local } else { &address.remote }.clone();
+    Offer { proof: 0, worker: locator.worker(), network: locator.network, link, generation, address }
 }
 
 impl Dial {

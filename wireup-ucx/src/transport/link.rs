@@ -44,6 +44,8 @@ pub struct Link {
     pub endpoint: Option<EndpointId>,
     /// The peer's name for this link.
     pub remote: u64,
+    /// Whether the peer is known to share this network stack.
+    pub local: bool,
     pub deadline: Option<Instant>,
     /// Why the link will be reported closed at its deadline. Until then it still delivers what arrives.
     pub ending: Option<LinkError>,
@@ -81,6 +83,7 @@ impl Link {
             channel: None,
             endpoint: None,
             remote: 0,
+            local: false,
             deadline: None,
             ending: None,
             order: Order::default(),

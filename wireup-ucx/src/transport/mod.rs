@@ -23,6 +23,7 @@ use crate::ffi::{ConnRequest, EndpointId, Inbox, Worker};
 use crate::host::Host;
 use crate::locator::Locator;
 use crate::routes::Routes;
+use crate::side::WorkerAddress;
 use crate::table::Table;
 use crate::{UcxBuilder, builder, resources};
 
@@ -53,7 +54,7 @@ pub struct UcxTransport {
     origin: Instant,
     host: Host,
     locator: Locator,
-    address: Vec<u8>,
+    address: WorkerAddress,
     links: Table<Link>,
     routes: Routes,
     timers: BTreeSet<(Instant, Timer)>,
@@ -82,7 +83,7 @@ impl UcxTransport {
 
     pub(crate) fn new(
         worker: Worker,
-        address: Vec<u8>,
+        address: WorkerAddress,
         mut listeners: Vec<TcpListener>,
         locator: Locator,
         host: Host,
