@@ -91,6 +91,11 @@ impl News {
     }
 }
 
+/// The control message that tells of one failure.
+pub(crate) fn news_of(error: &Error, fatal: bool) -> Bytes {
+    News { failures: vec![(fatal, error.clone())], ..News::default() }.encode()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Neighbour {
     /// Its link is not ready. If it is a stand-in, it does not know that it is a neighbour.
@@ -271,7 +276,7 @@ impl Overlay {
         if self.stopped || !(self.known.failed.merge(error.blamed()) || fatal) {
             return;
         }
-        let message = News { failures: vec![(fatal, error.clone())], ..News::default() }.encode();
+        let message = news_of(&error, fatal);
         self.tell(&message);
         let ends = fatal || self.policy == FailurePolicy::FailGroup || error.blamed().contains(self.me);
         if ends || self.known.failures.len() < MAX_KEPT_FAILURES {

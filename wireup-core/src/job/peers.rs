@@ -11,7 +11,7 @@ use crate::connection::{End, Notice, Terms};
 use crate::frame::Lane;
 use crate::handshake::{Cause, Purpose, Refusal};
 use crate::mailbox::Source;
-use crate::overlay::{FailurePolicy, OverlayAction};
+use crate::overlay::{FailurePolicy, OverlayAction, news_of};
 use crate::{ConnectionId, Error, ErrorKind, Phase, Rank, RankSet, Transport};
 
 /// How long news that a rank has left may take, before a dial that it refused counts as its failure.
@@ -329,6 +329,8 @@ impl<T: Transport> Job<T> {
             Some(membership) if self.stage == Stage::Running => {
                 membership.overlay.handle_failure(error, fatal, self.now)
             }
+            // Ranks that did get the roster may be dialling this one, and should hear why it has none.
+            None if !error.blamed().is_empty() => self.handle_group_failed(error.clone(), news_of(&error, true)),
             _ => self.handle_group_failed(error, Bytes::new()),
         }
     }

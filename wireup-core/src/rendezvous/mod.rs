@@ -165,7 +165,7 @@ impl Rendezvous {
 
     /// Who is missing, as far as this process has heard.
     pub fn missing(&self) -> Option<RankSet> {
-        self.root.as_ref().map(|root| root.seats.missing()).or_else(|| self.missing.clone())
+        self.root.as_ref().map(|root| root.seats.missing(self.missing.as_ref())).or_else(|| self.missing.clone())
     }
 
     /// The host of `rank`: where it joined from, or else where it should be.
@@ -242,7 +242,7 @@ impl Rendezvous {
         if now < self.deadline {
             self.seek(now);
         } else if let Some(root) = &self.root {
-            self.fail(self.missing_error(root.seats.missing()));
+            self.fail(self.missing_error(root.seats.missing(self.missing.as_ref())));
         } else {
             self.give_up();
         }

@@ -211,7 +211,7 @@ impl Rendezvous {
         root.lingers_until.take_if(|until| *until <= now);
         if root.progress_at <= now {
             root.progress_at = Time::NEVER;
-            let missing = root.seats.missing();
+            let missing = root.seats.missing(self.missing.as_ref());
             if self.outcome == Outcome::Pending && Some(&missing) != self.missing.as_ref() {
                 let message = Message::Progress(missing.clone()).encode();
                 self.handle_progress(missing, &message);

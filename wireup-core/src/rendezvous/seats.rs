@@ -147,12 +147,14 @@ impl Seats {
         (0..).zip(&self.by_rank).filter(|(_, seat)| which(seat.as_ref())).map(|(rank, _)| Rank(rank)).collect()
     }
 
-    /// Who holds the job up. Those that only gave up waiting, or are between parents, count only if nobody else does.
-    pub fn missing(&self) -> RankSet {
-        let causes = [Presence::Lost, Presence::GaveUp, Presence::Placed].into_iter();
-        let mut sets =
-            causes.map(|cause| self.ranks(|seat| seat.map_or(Presence::Lost, |seat| seat.presence) == cause));
-        sets.find(|set| !set.is_empty()).unwrap_or_default()
+    /// Who holds the job up: ranks that never came or have died; else those that were `named` before and have still not
+    /// attached. Ranks that only gave up waiting, or are between parents, count only if nobody else does.
+    pub fn missing(&self, named: Option<&RankSet>) -> RankSet {
+        let with = |cause: Presence| self.ranks(|seat| seat.map_or(Presence::Lost, |seat| seat.presence) == cause);
+        let stuck =
+            with(Presence::Placed).iter().filter(|&rank| named.is_some_and(|named| named.contains(rank))).collect();
+        let sets = [with(Presence::Lost), stuck, with(Presence::GaveUp), with(Presence::Placed)];
+        sets.into_iter().find(|set| !set.is_empty()).unwrap_or_default()
     }
 
     /// The roster, once every rank is in the tree that will carry it.
