@@ -9,6 +9,7 @@ mod debian;
 mod hw_test;
 mod report;
 mod shell;
+mod simulate;
 mod stress;
 mod test;
 mod torchrun;
@@ -25,6 +26,8 @@ enum Task {
     Test(test::Args),
     /// Tests on this machine's RDMA devices or, where it has none, in a Soft-RoCE guest.
     HwTest(hw_test::Args),
+    /// Runs whole groups on a virtual network: small ones under faults, or one very large one.
+    Simulate(simulate::Args),
     /// Measures wireup beside MPI, Gloo and bare sockets.
     Bench(bench::Args),
     /// Runs `wireup check` many times with every core kept busy.
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
         Task::HwTest(args) => hw_test::run(&args),
+        Task::Simulate(args) => simulate::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Stress(args) => stress::run(&args),
         Task::Torchrun => torchrun::run(),

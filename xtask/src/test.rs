@@ -48,6 +48,7 @@ const STEPS: &[Step] = &[
     Step { name: "doctests", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::doctests() },
     Step { name: "examples", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::examples() },
     Step { name: "hw-test", namespaces: false, packages: &[NATIVE, HOSTS, debian::GUEST], run: |_, _| crate::hw_test::ci() },
+    Step { name: "simulate", namespaces: false, packages: &[], run: |_, _| crate::simulate::ci() },
     Step { name: "clippy", namespaces: false, packages: &[NATIVE], run: |_, _| lints::clippy() },
     Step { name: "features", namespaces: false, packages: &[NATIVE], run: |_, _| lints::features() },
     Step { name: "api", namespaces: false, packages: &[NATIVE], run: |args, _| api::check(args.bless) },
