@@ -17,7 +17,7 @@ fn torchrun(hosts: &Hosts, host: u32, options: &str) -> Command {
     let names = "printf '127.0.0.1 localhost\\n10.77.0.1 node0\\n10.77.0.2 node1\\n' >/run/netns/names$0";
     let setup = format!("{names} && mount --bind /run/netns/names$0 /etc/hosts && hostname node$0 && exec \"$@\"");
     let mut command = hosts.command(host, "unshare");
-    command.args(["--uts", "--mount", "sh", "-c", &setup, &host.to_string()]);
+    command.args(["--uts", "--pid", "--mount-proc", "--kill-child", "sh", "-c", &setup, &host.to_string()]);
     command.arg(program());
     command.args(options.split(' ')).arg("--no-python");
     command
