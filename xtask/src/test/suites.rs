@@ -11,12 +11,9 @@ use crate::shell;
 /// A test program that takes longer has hung.
 const LIMIT_SECONDS: u32 = 600;
 
-/// Test programs and examples that need a set-up of their own, which another step gives them.
-const RUN_ELSEWHERE: &[(&str, &str)] = &[("wireup-verbs", "own_queue_pairs")];
-
-/// Whether the ignored tests of this program need an RDMA device. `hw-test` runs those.
-fn needs_device(test: &Executable) -> bool {
-    test.package == "wireup-verbs" || test.name == "verbs"
+/// Whether this example, or the ignored tests of this program, need an RDMA device. `hw-test` runs those.
+fn needs_device(program: &Executable) -> bool {
+    program.package == "wireup-verbs" || program.name == "verbs"
 }
 
 /// Tests that run only on request: a part of their name, and how to run them.
@@ -27,7 +24,7 @@ pub fn tests(report: &mut Report) -> Result<()> {
     for (name, how) in ON_REQUEST {
         report.leave_out(format_args!("tests named *{name}*"), how);
     }
-    all(runnable(&built.0, Kind::Test).map(|test| {
+    all(in_order(&built.0, Kind::Test).map(|test| {
         let mut command = shell::isolated_within(LIMIT_SECONDS, &test.path);
         command.args((!needs_device(test)).then_some("--include-ignored"));
         command.args(ON_REQUEST.iter().flat_map(|(name, _)| ["--skip", name]));
@@ -45,7 +42,7 @@ pub fn doctests() -> Result<()> {
 /// The examples of wireup-group are ranks of a job. The others stand alone.
 pub fn examples() -> Result<()> {
     let built = build::workspace()?;
-    all(runnable(&built.0, Kind::Example).map(|example| {
+    all(in_order(&built.0, Kind::Example).filter(|example| !needs_device(example)).map(|example| {
         if example.package == "wireup-group" {
             let mut job = shell::isolated_within(LIMIT_SECONDS, built.wireup()?);
             run_in_package(example, job.args(["run", "-n", "4", "--"]).arg(&example.path))
@@ -55,9 +52,8 @@ pub fn examples() -> Result<()> {
     }))
 }
 
-fn runnable(built: &[Executable], kind: Kind) -> impl Iterator<Item = &Executable> {
+fn in_order(built: &[Executable], kind: Kind) -> impl Iterator<Item = &Executable> {
     let mut chosen: Vec<_> = built.iter().filter(|it| it.kind == kind).collect();
-    chosen.retain(|it| !RUN_ELSEWHERE.contains(&(it.package.as_str(), it.name.as_str())));
     chosen.sort_by_key(|it| (&it.package, &it.name));
     chosen.into_iter()
 }
