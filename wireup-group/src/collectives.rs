@@ -249,7 +249,7 @@ impl Collectives {
     /// What a wait for `number` is waiting for, and the ranks that are known not to have entered.
     pub(crate) fn explain(&self, job: &Job, number: u64) -> (String, RankSet) {
         let Some(Posted { number, machine, .. }) = self.posted.front().filter(|first| first.number <= number) else {
-            return (format!("collective {number}"), RankSet::new());
+            return ("a collective".into(), RankSet::new());
         };
         let kind = machine.kind();
         if let Some(late) = job.not_entered(*number).filter(|late| !late.is_empty()) {

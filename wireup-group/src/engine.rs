@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use wireup_core::internal::{JobEvent, Lane};
-use wireup_core::{Buffer, Completion, Error, Message, OpId, Payload, Rail, Rank, Tag, Transport};
+use wireup_core::{Buffer, Completion, Error, Message, OpId, Payload, Rail, RailInfo, RailState, Rank, Tag, Transport};
 
 use crate::collectives::Collectives;
 use crate::handover::{self, Errand, earlier};
@@ -132,9 +132,14 @@ impl Engine {
             JobEvent::PeerFailed(error) => Event::PeerFailed(error),
             JobEvent::RailUp(rank, rail) => Event::RailUp(rank, rail),
             JobEvent::RailDown(rank, rail, why) => {
-                let device = self.job.rails(rank).into_iter().find(|info| info.rail == rail).map(|info| info.device);
-                let (device, peer) = (device.unwrap_or_default(), self.job.describe(&rank.into()));
-                self.notices.push(Notice::Warning(format!("the rail from {device} to {peer} is down: {why}")));
+                // With no rail left, either the peer's failure is about to be reported, or the wait for it will say so.
+                let rails = self.job.rails(rank);
+                if rails.iter().any(|other| other.rail != rail && other.state == RailState::Ready)
+                    && let Some(RailInfo { device, .. }) = rails.iter().find(|info| info.rail == rail)
+                {
+                    let peer = self.job.describe(&rank.into());
+                    self.notices.push(Notice::Warning(format!("the rail from {device} to {peer} is down: {why}")));
+                }
                 Event::RailDown(rank, rail, why)
             }
         };

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use wireup_core::{Buffer, Epoch, Error, Member, Rank, Status};
+use wireup_core::{Buffer, Epoch, Error, ErrorKind, Member, Phase, Rank, Status};
 
 pub use self::messages::{ANY_RANK, Envelope};
 use crate::handover::Engine as _;
@@ -65,7 +65,7 @@ pub(crate) struct Facts {
 
 /// A group's blocking calls, with a deadline. Made by [`Group::within`] and [`Group::until`].
 ///
-/// Expiry is [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut), and the error names whom the call was waiting for.
+/// Expiry is [`ErrorKind::TimedOut`], and the error names whom the call was waiting for.
 /// It is local, loses nothing, and the call can be made again.
 ///
 /// ```
@@ -231,7 +231,7 @@ impl Group {
         );
     }
 
-    /// Fails the group on every rank, which wakes all that wait there with [`Aborted`](crate::ErrorKind::Aborted) and
+    /// Fails the group on every rank, which wakes all that wait there with [`Aborted`](ErrorKind::Aborted) and
     /// this reason. Close or drop the group before the process exits, so that the news has time to leave.
     pub fn abort(&self, reason: &str) {
         self.shared.handover.with(|engine| {
@@ -262,6 +262,9 @@ impl Group {
     }
 
     fn shut(&mut self, timeout: Duration) -> Result<(), Error> {
+        if self.shared.origin.is_forked() {
+            return Err(Error::new(ErrorKind::Usage, Phase::Close, "a forked child cannot close its parent's group"));
+        }
         self.closed = true;
         let limit = Instant::now().checked_add(timeout).map_or(Limit::None, Limit::Until);
         let handover = &self.shared.handover;

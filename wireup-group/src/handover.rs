@@ -19,8 +19,8 @@ const SLOW_TICK: Duration = Duration::from_millis(20);
 const FAST_TICKS: u32 = 4;
 /// Every so many spins, all links are polled and the clock is read.
 const SPINS_PER_POLL: u32 = 8;
-/// Every so many spins, the core is offered to others, in case the peer is waiting for this very core.
-const SPINS_PER_YIELD: u32 = 32;
+/// Each spin in a row that finds nothing doubles the number of waits that do not spin, up to 128.
+const MAX_VAIN_SPINS: u32 = 9;
 /// A sleeper is not woken merely to bring its timeout forward by less than this.
 const TIMER_SLACK: Duration = Duration::from_millis(1);
 
@@ -75,6 +75,27 @@ struct Watcher {
     until: Option<Instant>,
 }
 
+/// Spinning is in vain if the peer is busy, and harmful if it is waiting for this very core. So it backs off.
+#[derive(Default)]
+struct Spin {
+    length: Duration,
+    vain_in_a_row: u32,
+    waits_to_skip: u32,
+}
+
+impl Spin {
+    fn allowance(&mut self) -> Duration {
+        let skips = self.waits_to_skip > 0;
+        self.waits_to_skip -= u32::from(skips);
+        if skips { Duration::ZERO } else { self.length }
+    }
+
+    fn note(&mut self, paid_off: bool) {
+        self.vain_in_a_row = if paid_off { 0 } else { MAX_VAIN_SPINS.min(self.vain_in_a_row + 1) };
+        self.waits_to_skip = (1 << self.vain_in_a_row) / 4;
+    }
+}
+
 struct State<E> {
     engine: E,
     /// Whether a waiting caller has taken on the driving.
@@ -84,7 +105,7 @@ struct State<E> {
     queued: u32,
     /// The engine's changes, when waiters were last told.
     announced: u64,
-    spin: Duration,
+    spin: Spin,
     stopping: bool,
 }
 
@@ -113,7 +134,7 @@ fn bump(counter: &AtomicU32) {
 impl<E: Engine, B: Bed> Handover<E, B> {
     /// With a `standby_bed`, a thread should call [`stand_by`](Handover::stand_by).
     pub fn new(engine: E, driver_bed: B, standby_bed: Option<B>) -> Handover<E, B> {
-        let (announced, spin) = (engine.changes(), Duration::ZERO);
+        let (announced, spin) = (engine.changes(), Spin::default());
         let state =
             State { engine, driven: false, driver: None, standby: None, queued: 0, announced, spin, stopping: false };
         Handover {
@@ -130,7 +151,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
 
     /// Sets how long a waiter spins before it sleeps.
     pub fn set_spin(&self, spin: Duration) {
-        self.lock().spin = spin;
+        self.lock().spin.length = spin;
     }
 
     /// Looks at the engine without disturbing whoever drives it.
@@ -178,7 +199,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
         deadline: Option<Instant>,
         ready: &mut dyn FnMut(&mut E) -> bool,
     ) -> Guard<'a, E> {
-        let spin_until = now + state.spin;
+        let spin_until = now + state.spin.allowance();
         let (mut driving, mut spins) = (false, 0u32);
         while !ready(&mut state.engine) {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
@@ -207,9 +228,6 @@ impl<E: Engine, B: Bed> Handover<E, B> {
             }
             if now < spin_until {
                 spins += 1;
-                if spins % SPINS_PER_YIELD == 0 {
-                    state = self.unlocked(state, yield_now);
-                }
                 if spins % SPINS_PER_POLL == 0 {
                     self.poll(&mut state);
                     now = Instant::now();
@@ -238,6 +256,9 @@ impl<E: Engine, B: Bed> Handover<E, B> {
             self.poll(&mut state);
             self.announce(&mut state);
             now = Instant::now();
+        }
+        if spins > 0 {
+            state.spin.note(now < spin_until);
         }
         if driving {
             state.driven = false;

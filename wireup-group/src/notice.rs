@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use wireup_core::{Error, Rail, Rank, RankSet, Secret};
@@ -60,7 +61,8 @@ impl Reporter {
             Notice::Warning(text) => tracing::warn!("{text}"),
         }
         match (&self.0, notice) {
-            (Some(callback), _) => callback(notice),
+            // A panic has been printed by now. Unwinding further would leave the group with no driver.
+            (Some(callback), _) => _ = catch_unwind(AssertUnwindSafe(|| callback(notice))),
             // One write, so that the lines of ranks that share a terminal do not mix.
             (None, Notice::Warning(text)) => _ = std::io::stderr().write_all(format!("wireup: {text}\n").as_bytes()),
             (None, _) => {}

@@ -35,6 +35,7 @@ pub(crate) enum Subject {
     Connect(Rank),
     ConnectAll,
     Ping(Rank),
+    /// With `u64::MAX`, whichever is first in line.
     Collective(u64),
     Close,
 }
@@ -171,7 +172,11 @@ impl Watches {
             if now >= watch.warn_at {
                 watch.warn_at = now + waited;
                 warnings += 1;
-                if warnings <= MAX_WARNINGS_PER_REVIEW && watch.op.is_none_or(|op| !job.is_done(op)) {
+                let is_over = match watch.subject {
+                    Subject::Collective(_) => !collectives.is_busy(),
+                    _ => watch.op.is_some_and(|op| job.is_done(op)),
+                };
+                if warnings <= MAX_WARNINGS_PER_REVIEW && !is_over {
                     let who = job.rank().map_or("this process".to_owned(), |rank| format!("rank {rank}"));
                     let (what, ..) = watch.subject.explain(job, collectives);
                     notices.push(Notice::Warning(format!("{who} has waited {waited:.0?} for {what}")));

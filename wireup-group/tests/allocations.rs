@@ -34,8 +34,8 @@ static ALLOCATOR: Counting = Counting;
 /// Queues grow to their working size at moments that depend on timing, and heartbeats come now and then. So this asks
 /// for one stretch of 200 steps with no allocation, which a path that allocated at all regularly could not give.
 fn assert_settles<S>(what: &str, group: &Group, mut state: S, step: impl Fn(&mut S)) {
-    let mut counts = Vec::with_capacity(20);
-    for _ in 0..20 {
+    let mut counts = Vec::with_capacity(8);
+    for _ in 0..8 {
         let before = ALLOCATIONS.load(Relaxed);
         (0..200).for_each(|_| step(&mut state));
         counts.push(ALLOCATIONS.load(Relaxed) - before);

@@ -203,7 +203,8 @@ impl<T: Transport> Job<T> {
                 peer.connection = None;
                 let (need, latched) = (peer.need, peer.error.is_some());
                 if latched || !self.is_running() {
-                    if matches!(end, End::Failed(_)) && !latched {
+                    // A control link that was still being made carried nothing, and its rank may simply have left.
+                    if matches!(end, End::Failed(_)) && !latched && (was_open || need >= Need::Traffic) {
                         self.close_error.get_or_insert(error);
                     }
                 } else {

@@ -170,3 +170,9 @@ fn wrong_settings_are_refused_before_anything_starts() {
     }
     Builder::new().size(1).timeout(Duration::MAX).join().unwrap().close().unwrap();
 }
+
+#[test]
+fn a_callback_that_panics_stops_nothing() {
+    let panics = |_: &Notice| std::panic::resume_unwind(Box::new(()));
+    run(groups_with(2, |builder| builder.on_notice(panics)), |group| group.barrier().unwrap());
+}
