@@ -13,6 +13,7 @@ mod simulate;
 mod stress;
 mod test;
 mod torchrun;
+mod ucx;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,8 @@ enum Task {
     Stress(stress::Args),
     /// Runs the launcher tests under torchrun, from conda-forge or at $WIREUP_TEST_TORCHRUN.
     Torchrun,
+    /// Tests the UCX transport on several versions of UCX, or measures it beside ucx_perftest.
+    Ucx(ucx::Args),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Task::Bench(args) => bench::run(&args),
         Task::Stress(args) => stress::run(&args),
         Task::Torchrun => torchrun::run(),
+        Task::Ucx(args) => ucx::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -47,6 +47,7 @@ const STEPS: &[Step] = &[
     Step { name: "tests", namespaces: true, packages: &[NATIVE, HOSTS, LAUNCHERS], run: |_, report| suites::tests(report) },
     Step { name: "doctests", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::doctests() },
     Step { name: "examples", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::examples() },
+    Step { name: "ucx", namespaces: true, packages: &[NATIVE, HOSTS, crate::ucx::PACKAGES], run: |_, report| crate::ucx::ci(report) },
     Step { name: "hw-test", namespaces: false, packages: &[NATIVE, HOSTS, debian::GUEST], run: |_, _| crate::hw_test::ci() },
     Step { name: "simulate", namespaces: false, packages: &[], run: |_, _| crate::simulate::ci() },
     Step { name: "clippy", namespaces: false, packages: &[NATIVE], run: |_, _| lints::clippy() },
