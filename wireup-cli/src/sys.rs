@@ -22,7 +22,7 @@ impl OneThread {
     pub fn check() -> io::Result<OneThread> {
         // Without /proc there is no telling, but nothing in this program starts a thread before it launches ranks.
         match std::fs::read_dir("/proc/self/task").map(Iterator::count) {
-            Ok(2..) => Err(io::Error::other("a preloaded library has started a thread; use `wireup run` instead")),
+            Ok(2..) => Err(io::Error::other("a library has started a thread in the launcher; see LD_PRELOAD")),
             _ => Ok(OneThread(())),
         }
     }

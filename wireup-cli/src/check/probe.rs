@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use wireup_group::{Buffer, Error, ErrorKind, Message, Rail, RailInfo, RailState, Rank, RankSet, Request, Tag};
 
 use super::report::{BadPeer, BadRail, Link, Report, Trouble};
-use super::session::{MAX_BULK_BYTES, Note, PROBE_BYTES, Session, probe_key};
+use super::session::{MAX_BULK_BYTES, Note, PROBE_BYTES, Session, bulk_buffer, probe_key};
+use super::speed::SLOW_MARGIN_US;
 use crate::screen;
 
 /// Probes under way at once, not counting those that have stalled.
@@ -15,6 +16,8 @@ const WINDOW: usize = 4;
 const MAX_PROBES: usize = 32;
 /// After this long, a probe or a ping no longer holds up the next.
 const STALL: Duration = Duration::from_millis(250);
+/// How long to go on pinging peers that seem slow.
+const SECOND_LOOK: Duration = Duration::from_millis(500);
 /// The number of hosts that each host times, at most.
 const TIMED_HOSTS: usize = 4;
 /// How long to go on timing one rail.
@@ -197,6 +200,18 @@ impl Findings {
                 None => drop(late.insert(peer, ping)),
             }
         }
+        // A long round trip to another host will be reported, so make sure that it is not just a busy processor.
+        let until = deadline.min(Instant::now() + SECOND_LOOK);
+        let is_long = |link: &Proven| link.rtt > Some(Duration::from_secs_f32(SLOW_MARGIN_US / 1e6));
+        let mut suspects: Vec<Rank> = session.peers().filter(|peer| !late.contains_key(peer)).collect();
+        suspects.retain(|peer| self.networks.get(peer) != Some(&session.network));
+        for _ in 0..50 {
+            suspects.retain(|&peer| Instant::now() < until && self.links[self.links_to(peer)].iter().any(is_long));
+            for &peer in suspects.iter().take_while(|_| Instant::now() < until) {
+                let rails = session.finish(&mut session.group.ping(peer), until);
+                self.answered(peer, rails.and_then(Result::ok).unwrap_or_default());
+            }
+        }
         let deadline = deadline.min(Instant::now() + Duration::from_secs(30));
         for (peer, mut ping) in late {
             let rails = session.finish(&mut ping, deadline).and_then(Result::ok);
@@ -314,7 +329,7 @@ fn carried(before: &RailInfo, after: &RailInfo, bytes: usize) -> bool {
 
 /// Bytes a second. Messages grow until one takes long enough, so a slow link costs little more time than a fast one.
 fn time_rail(session: &mut Session<'_>, peer: Rank, rail: Rail, deadline: Instant) -> Result<Option<f64>, Error> {
-    let mut buffer = session.group.allocate(MAX_BULK_BYTES)?;
+    let mut buffer = bulk_buffer(session.group)?;
     let (begun, mut bytes, mut rate) = (Instant::now(), MAX_BULK_BYTES / 16, None::<f64>);
     for round in 0..16 {
         // The time to fault the pages in is not the link's.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use wireup_group::{ANY_RANK, Error, Group, Message, Payload, Rank, Request, Tag};
+use wireup_group::{ANY_RANK, Buffer, Error, Group, Message, Payload, Rank, Request, Tag};
 
 use super::report::Report;
 use super::verdict::Failure;
@@ -151,7 +151,7 @@ impl<'a> Session<'a> {
                 }
             }
             Note::Bulk { tag, bytes } => {
-                self.bulk = self.bulk.take().or_else(|| group.allocate(MAX_BULK_BYTES).ok().map(Payload::from));
+                self.bulk = self.bulk.take().or_else(|| bulk_buffer(group).ok().map(Payload::from));
                 if let Some(bulk) = &self.bulk {
                     drop(group.post_send(sender, Tag(tag), bulk.slice(..bytes.min(MAX_BULK_BYTES))));
                 }
@@ -188,4 +188,9 @@ impl<'a> Session<'a> {
 /// Makes a probe's bytes depend on who sends it, to whom, and in answer to what.
 pub fn probe_key(from: Rank, to: Rank, tag: Tag) -> u64 {
     (u64::from(from.0) * 1009 + u64::from(to.0) * 101).wrapping_add(tag.0)
+}
+
+/// Room for the largest timed message: memory that the transport moves fastest, or else any.
+pub fn bulk_buffer(group: &Group) -> Result<Buffer, Error> {
+    group.allocate(MAX_BULK_BYTES).or_else(|_| Buffer::try_zeroed(MAX_BULK_BYTES))
 }

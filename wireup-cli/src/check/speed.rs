@@ -10,7 +10,7 @@ use crate::screen;
 /// A round trip is slow if it is this many times its rail's median, and also longer by [`SLOW_MARGIN_US`], which a
 /// busy processor alone seldom adds to the best of several pings.
 const SLOW_FACTOR: f32 = 5.0;
-const SLOW_MARGIN_US: f32 = 1000.0;
+pub const SLOW_MARGIN_US: f32 = 1000.0;
 /// A link is slow if its rail's upper quartile is this many times its rate.
 const NARROW_FACTOR: f32 = 3.0;
 

@@ -146,7 +146,7 @@ fn a_check_that_is_incomplete_does_not_pass() {
 fn an_unusable_rail_fails_only_when_strict() {
     let mut job = Job::new(3, 2, 2);
     job.cut(Some(1), Trouble::NoPath, |a, b| a / 2 == 2 && b / 2 != 2);
-    let finding = "rail1 of host n2 (ranks 4-5) is unusable to all 2 other hosts (to @4): why";
+    let finding = "rail1 of host n2 (ranks 4-5) is unusable to both other hosts (to @4): why";
     assert!(job.screen(None).starts_with("OK: "));
     assert_eq!(job.warnings(), [finding]);
     assert_eq!(told(job.error(true)), (finding.into(), "4-5".into()));

@@ -248,7 +248,11 @@ fn suspects(hosts: &Hosts, cause: &Cause<Interface<'_>>) -> RankSet {
 /// `all 7 other hosts`, `3 of the 7 other hosts`.
 fn share(some: usize, all: usize, noun: &str) -> String {
     let others = count(all, &format!("other {noun}"));
-    if some >= all { format!("all {others}") } else { format!("{some} of the {others}") }
+    match all {
+        _ if some < all => format!("{some} of the {others}"),
+        2 => format!("both other {noun}s"),
+        _ => format!("all {others}"),
+    }
 }
 
 fn ordered(a: u32, b: u32) -> (u32, u32) {
