@@ -104,7 +104,7 @@ fn bandwidth_names_the_interface_that_is_shaped_to_a_tenth() {
 #[ignore = "needs root"]
 fn a_rank_with_no_path_to_the_root_reports_through_another() {
     let hosts = Hosts::new(4, 1);
-    // Rank 3 can join at the root's port, but the port that rank 0 has in the roster is closed to it, and so is its own.
+    // Only the root's own port is open between the two, so rank 3 joins but gets no link to rank 0.
     drop_input(&hosts, 0, "ip saddr 10.77.0.4 tcp dport != 29500");
     for done in job(&hosts, &[0, 1, 2, 3], "check --json", "15s") {
         let line = done.expect(1).json();
