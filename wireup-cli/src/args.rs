@@ -19,6 +19,7 @@ Settings come from the launcher (srun, mpirun, mpiexec, torchrun), or from:
   WIREUP_LISTEN_PORTS       A range, such as 40000-40100
   WIREUP_TIMEOUT            For start-up, closing and all of check [10m]
   WIREUP_PEER_TIMEOUT       Silence after which a peer counts as dead [30s]
+  WIREUP_HOSTFILE           Where ranks should be, to name a missing one's host
   WIREUP_LOG                Logs to standard error: info, debug or trace
 
 Exit status: 0 success, 1 the job failed, 2 wrong usage or settings.";

@@ -86,7 +86,7 @@ pub fn line(run: &Run, summary: Option<&Summary<'_>>, error: Option<&Error>) -> 
         links: links.collect(),
         unusable: &run.findings.bad_rails,
         phases_ms: Phases(run),
-        warnings: summary.map(|summary| summary.warnings().cloned().chain(summary.idle_rdma()).collect()),
+        warnings: summary.map(|summary| summary.warnings().cloned().chain(summary.notes()).collect()),
     };
     serde_json::to_string(&line).expect("every key is a string")
 }

@@ -46,7 +46,7 @@ pub fn draw(screen: &mut Screen, hosts: &Hosts, rail: &RailSpeed) -> bool {
 }
 
 pub fn legend(screen: &mut Screen) {
-    screen.item(PLAIN, "  ", "Worst of each cell: . under twice the median, o under 5 times, # more, X broken");
+    screen.item(PLAIN, "  ", ". under twice the median, o under 5 times, # more, X broken");
 }
 
 fn shade(rail: &RailSpeed, rtt: f32) -> &'static str {

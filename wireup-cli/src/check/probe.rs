@@ -271,6 +271,7 @@ impl Findings {
             bad_rails: self.bad_rails.clone(),
             bad_peers: self.bad_peers.values().cloned().collect(),
             untested: self.untested.len() as u32,
+            is_starved: is_starved().unwrap_or(false),
             ..Report::default()
         };
         for Proven { peer, info, rtt, rate } in &self.links {
@@ -355,4 +356,12 @@ fn time_rail(session: &mut Session<'_>, peer: Rank, rail: Rail, deadline: Instan
         }
     }
     Ok(rate)
+}
+
+/// Whether this thread has spent a good part of its life runnable but not running.
+fn is_starved() -> Option<bool> {
+    let stat = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    let mut times = stat.split(' ').map(|nanos| nanos.parse().ok().map(Duration::from_nanos));
+    let (ran, queued) = (times.next()??, times.next()??);
+    Some(queued > Duration::from_millis(10) && queued > ran / 2)
 }

@@ -13,6 +13,8 @@ pub struct Report {
     pub bad_peers: Vec<BadPeer>,
     /// Peers that time ran out for, through no fault of theirs.
     pub untested: u32,
+    /// Whether this rank had to queue for a processor, so that its timings say little about the links.
+    pub is_starved: bool,
     /// Active RDMA ports that the transport does not use.
     pub idle_rdma: Vec<String>,
 }

@@ -32,6 +32,8 @@ pub struct Speeds<'a> {
     /// How many links were verified, counting both directions of one as one.
     pub links: usize,
     pub slow: Vec<String>,
+    /// Hosts with a rank that was short of processor time. That alone can make a link to one of them look slow.
+    pub busy: BTreeSet<usize>,
 }
 
 impl RailSpeed {
@@ -79,7 +81,9 @@ impl<'a> Speeds<'a> {
             rail.rtt_range = rtts.len().checked_sub(1).map(|last| [0, last / 2, last].map(|index| rtts[index]));
             rail.rates.sort_unstable_by(f32::total_cmp);
         }
-        let mut speeds = Speeds { rails, links: links(witnesses, hosts).count() / 2, slow: Vec::new() };
+        let is_starved = |witness: &Witness| witness.report.as_ref().is_some_and(|report| report.is_starved);
+        let busy = (0..).zip(witnesses).filter(|(_, w)| is_starved(w)).map(|(rank, _)| hosts.of(rank)).collect();
+        let mut speeds = Speeds { rails, busy, links: links(witnesses, hosts).count() / 2, slow: Vec::new() };
         if hosts.all.len() > 1 {
             speeds.find_narrow_links(witnesses, hosts);
             speeds.find_long_links(witnesses, hosts);
@@ -88,9 +92,15 @@ impl<'a> Speeds<'a> {
         speeds
     }
 
+    fn is_busy(&self, a: &Interface<'_>, b: &Interface<'_>) -> bool {
+        self.busy.contains(&a.0) || self.busy.contains(&b.0)
+    }
+
     fn find_long_links(&mut self, witnesses: &'a [Witness], hosts: &Hosts) {
         let mut long = BTreeMap::new();
-        for (near, far, _) in links(witnesses, hosts).filter(|(near, far, _)| near.0 != far.0) {
+        for (near, far, _) in
+            links(witnesses, hosts).filter(|(near, far, _)| near.0 != far.0 && !self.is_busy(near, far))
+        {
             let rail = &self.rails[near.1];
             let rtt = rail.rtts[&near.0][far.0];
             if let Some([_, median, _]) = rail.rtt_range.filter(|_| rtt.is_finite() && rail.is_slow(rtt)) {
@@ -128,6 +138,7 @@ impl<'a> Speeds<'a> {
             }
             timed.retain(|(from, to, _)| !best.contains_key(if sends { from } else { to }));
         }
+        timed.retain(|(from, to, _)| !self.is_busy(from, to));
         for (from, to, rate) in timed.into_iter().filter(|&(from, _, rate)| is_narrow(from.1, rate)) {
             slow.push(format!("{}: {}", describe(hosts, &Cause::Link(from, to), "slow"), against(from.1, rate)));
         }

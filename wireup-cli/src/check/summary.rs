@@ -48,9 +48,7 @@ impl Summary<'_> {
             (None, None) => screen.item(GOOD, "OK: ", &job),
         }
         self.warnings().for_each(|warning| screen.item(WARN, "warning: ", warning));
-        if let Some(note) = self.idle_rdma() {
-            screen.item(TITLE, "note: ", &note);
-        }
+        self.notes().for_each(|note| screen.item(TITLE, "note: ", &note));
 
         screen.gap();
         let row = |screen: &mut Screen, label: &str, text: &str| screen.item(PLAIN, &format!("{label:11}"), text);
@@ -97,7 +95,19 @@ impl Summary<'_> {
         }
     }
 
-    pub fn idle_rdma(&self) -> Option<String> {
+    /// What the check could not tell.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        let busy = &self.speeds.busy;
+        let which = match busy.first().filter(|_| self.hosts.all.len() > 1) {
+            Some(&host) if busy.len() == 1 => Some(self.hosts.name(host)),
+            Some(_) => Some(count(busy.len(), "host")),
+            None => None,
+        };
+        let busy = which.map(|which| format!("processors were busy on {which}, so round trips there were not judged"));
+        self.idle_rdma().into_iter().chain(busy)
+    }
+
+    fn idle_rdma(&self) -> Option<String> {
         let (mut ports, mut hosts) = (BTreeSet::new(), BTreeSet::new());
         for (rank, witness) in (0..).zip(self.witnesses) {
             for port in witness.report.iter().flat_map(|report| &report.idle_rdma) {

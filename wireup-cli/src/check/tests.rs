@@ -184,6 +184,24 @@ fn a_narrow_interface_is_named_in_whichever_direction_it_is_slow() {
 }
 
 #[test]
+fn a_busy_processor_is_not_taken_for_a_slow_link() {
+    let mut job = Job::new(6, 1, 1);
+    job.each_link(|rank, link| link.rtt_us = Some(if rank == 2 || link.peer == 2 { 4000.0 } else { 20.0 }));
+    let slow = "rail0 of host n2 (rank 2) is slow to all 5 other hosts: a round trip takes 4.0 ms, against 20 us";
+    assert_eq!(job.warnings(), [slow]);
+    job.0[2].report.as_mut().unwrap().is_starved = true;
+    assert_eq!(job.warnings(), [""; 0]);
+    assert!(job.screen(None).contains("note: processors were busy on host n2 (rank 2)"));
+}
+
+#[test]
+fn rdma_ports_that_tcp_left_idle_are_pointed_out() {
+    let mut job = Job::new(2, 1, 1);
+    job.0[1].report.as_mut().unwrap().idle_rdma = vec!["mlx5_0".into()];
+    assert!(job.screen(None).contains("note: RDMA ports were left untested on 1 host (mlx5_0)"));
+}
+
+#[test]
 fn the_screen_of_a_thousand_hosts_fits_a_terminal_and_shows_the_slow_one() {
     let mut job = Job::new(1000, 1, 1);
     (0..).zip(&mut job.0).for_each(|(i, w)| w.host = format!("a-very-long-name-of-node-{i:04}.cluster.example"));
