@@ -24,6 +24,8 @@ const MAGIC: &[u8; 6] = b"wireup";
 const VERSIONS: (u16, u16) = (1, 1);
 /// Optional features, of which a link has those that both ends offer. None is defined.
 const FEATURES: u64 = 0;
+/// With its proof, a padded message is the largest packet that every transport carries.
+const PADDED_BYTES: usize = crate::transport::MIN_PACKET_BYTES - size_of::<Proof>();
 const WELCOME: u8 = 1;
 /// The first byte of a refusal, whose layout no version changes.
 pub(crate) const REFUSAL: u8 = 2;
@@ -80,6 +82,9 @@ pub(crate) struct Hello {
     /// One more than that of any link that the dialler has seen proven on this rail.
     pub generation: u32,
     pub nonce: Nonce,
+    /// It is filled up to [`PADDED_BYTES`], and so is its welcome. A rail that has failed must show that it carries
+    /// full frames both ways, or one with a wrong MTU would be proven, and stall the traffic, over and over.
+    pub padded: bool,
 }
 
 /// The acceptor's answer.
@@ -88,6 +93,7 @@ pub(crate) struct Welcome {
     pub from: Identity,
     pub heartbeats: bool,
     pub nonce: Nonce,
+    pub padded: bool,
 }
 
 /// Why a link was turned away.
@@ -158,6 +164,12 @@ pub(crate) fn sealed(config: &Config, step: u8, before: &[u8], message: &[u8]) -
     seal(mac(config, step, before, message), message.to_vec()).0
 }
 
+fn pad(message: &mut Vec<u8>, padded: bool) {
+    if padded {
+        message.resize(message.len().max(PADDED_BYTES), 0);
+    }
+}
+
 fn split_proof(packet: &[u8]) -> Decoded<(&[u8], &Proof)> {
     packet.split_last_chunk().ok_or(Malformed("it is cut short"))
 }
@@ -176,6 +188,7 @@ impl Hello {
         self.from.encode(&mut out);
         out.u64(self.to.0).u64(self.serial).flag(self.connector).flag(self.resumes).flag(self.heartbeats);
         out.u8(self.rail.0).u8(self.rail.1).u32(self.generation).raw(&self.nonce);
+        pad(&mut out, self.padded);
         seal(mac(config, 1, &[], &out), out)
     }
 
@@ -205,7 +218,7 @@ impl Hello {
             }));
         }
         let names = [reader.short(MAX_NAME_BYTES)?, reader.short(MAX_NAME_BYTES)?];
-        let hello = Hello::decode_rest(&mut reader)?;
+        let hello = Hello::decode_rest(&mut reader, message.len() >= PADDED_BYTES)?;
         if hello.to != Incarnation::ANY && hello.to != me {
             return Err(Refusal::new(Cause::Replaced, "another process listens there now"));
         }
@@ -218,7 +231,7 @@ impl Hello {
         Ok((hello, *proof))
     }
 
-    fn decode_rest(reader: &mut Reader<'_>) -> Decoded<Hello> {
+    fn decode_rest(reader: &mut Reader<'_>, padded: bool) -> Decoded<Hello> {
         let purpose = match reader.u8()? {
             0 => Purpose::Listener(reader.u32()?),
             1 => Purpose::Pair { epoch: Epoch(reader.u64()?), peer: Rank(reader.u32()?), local: Rank(reader.u32()?) },
@@ -237,6 +250,7 @@ impl Hello {
             rail: (reader.u8()?, reader.u8()?),
             generation: reader.u32()?,
             nonce: reader.array()?,
+            padded,
         })
     }
 }
@@ -245,6 +259,7 @@ impl Welcome {
     pub fn encode(&self, config: &Config, hello: &Proof) -> (Vec<u8>, Proof) {
         let mut out = Vec::with_capacity(160);
         self.from.encode(out.u8(WELCOME).u16(VERSIONS.1).u64(FEATURES).flag(self.heartbeats).raw(&self.nonce));
+        pad(&mut out, self.padded);
         seal(mac(config, 2, hello, &out), out)
     }
 
@@ -264,8 +279,12 @@ impl Welcome {
         if !(VERSIONS.0..=VERSIONS.1).contains(&version) {
             return Err(Malformed("the listener chose a version that was not offered").into());
         }
-        let welcome =
-            Welcome { heartbeats: reader.flag()?, nonce: reader.array()?, from: Identity::decode(&mut reader)? };
+        let welcome = Welcome {
+            heartbeats: reader.flag()?,
+            nonce: reader.array()?,
+            from: Identity::decode(&mut reader)?,
+            padded: message.len() >= PADDED_BYTES,
+        };
         Ok((welcome, mac(config, 3, proof, &[]).finalize().into_bytes().into()))
     }
 }

@@ -57,8 +57,7 @@ impl Findings {
         let is_trying = |rail: &RailInfo| rail.expected && rail.state == RailState::Trying;
         let has_path = |peer| group.rails(peer).iter().any(|rail| rail.state == RailState::Ready);
         let (mut all, mut shown) = (group.post_connect_all(), Instant::now());
-        // Its error is of no use here: each peer has its own.
-        session.wait(session.after(0.55), |session| {
+        let connected = session.wait(session.after(0.55), |session| {
             if shown.elapsed() > STALL {
                 shown = Instant::now();
                 let awaited = session.peers().filter(|&peer| !has_path(peer) && group.peer_error(peer).is_none());
@@ -66,6 +65,12 @@ impl Findings {
             }
             all.test().transpose()
         });
+        // Any other error is of no use here: each peer has its own.
+        if let Some(Err(error)) = connected
+            && error.kind() == ErrorKind::Exhausted
+        {
+            return group.abort(error.message());
+        }
         session.progress.set(|| "connected, waiting for more rails".into());
         let mut pending = session.peers().peekable();
         session.wait(session.after(0.25).min(Instant::now() + rail_wait), |_| {

@@ -106,6 +106,12 @@ impl Connection {
             let problem = match self.links[at].state {
                 LinkState::Dialling => Problem::Unanswered,
                 LinkState::Ready => Problem::Silent,
+                _ if self.has_link()
+                    && self.doubted_since.is_none()
+                    && self.paths[self.links[at].rail.index()].generation > 0 =>
+                {
+                    Problem::Swallowed
+                }
                 _ => Problem::Ungreeted,
             };
             self.handle_link_lost(at, problem, shared);

@@ -234,6 +234,10 @@ impl Connection {
         self.open
     }
 
+    pub fn link_count(&self) -> usize {
+        self.links.len()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.ready
     }

@@ -117,6 +117,7 @@ impl Connection {
             rail: (path.ends.local, path.ends.remote),
             generation: path.generation.saturating_add(1),
             nonce: shared.nonces.draw(),
+            padded: path.generation > 0,
         };
         let (packet, proof) = hello.encode(&shared.config);
         let link = &mut self.links[at];

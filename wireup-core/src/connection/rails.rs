@@ -77,6 +77,10 @@ pub(crate) enum Problem {
     Unanswered,
     #[error("it accepts connections but does not answer the hello: the process may be stopped, or not polling")]
     Ungreeted,
+    #[error(
+        "it connects, but a large packet is not answered although another rail works: compare the MTUs on the path"
+    )]
+    Swallowed,
     #[error("it went silent while another rail answered")]
     Silent,
 }

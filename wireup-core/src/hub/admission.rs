@@ -280,7 +280,8 @@ impl Hub {
             Some(Ok(())) => {
                 let (from, heartbeats) = (self.shared.me.clone(), self.shared.config.heartbeats);
                 let (packet, proof) =
-                    Welcome { from, heartbeats, nonce: self.shared.nonces.draw() }.encode(&self.shared.config, &proof);
+                    Welcome { from, heartbeats, nonce: self.shared.nonces.draw(), padded: hello.padded }
+                        .encode(&self.shared.config, &proof);
                 self.lobby.answers.push((link, Answer::Welcome(packet)));
                 Stage::Welcomed(hello, proof)
             }

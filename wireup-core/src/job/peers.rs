@@ -11,6 +11,7 @@ use crate::connection::{End, Notice, Terms};
 use crate::frame::Lane;
 use crate::handshake::{Cause, Purpose, Refusal};
 use crate::mailbox::Source;
+use crate::matching::{Tier, match_rails};
 use crate::overlay::{FailurePolicy, OverlayAction, news_of};
 use crate::{ConnectionId, Error, ErrorKind, Phase, Rank, RankSet, Transport};
 
@@ -123,6 +124,20 @@ impl<T: Transport> Job<T> {
     pub fn connect_all(&mut self) {
         let (me, size) = (self.rank().map_or(0, |rank| rank.0), self.size);
         (1..size).for_each(|step| self.want(Rank((me + step) % size), true));
+    }
+
+    /// How many more links a full mesh takes: one for each rail that is tried at once and is not up.
+    pub fn links_lacking(&self) -> usize {
+        let (Some(membership), hub) = (&self.membership, &self.sides[CONTROL].hub) else { return 0 };
+        let lacking = |rank: Rank| {
+            let theirs = membership.roster.entry(rank)?.identity.advert;
+            let bypass = hub.shared.capabilities.local_bypass;
+            let rails = match_rails(&hub.shared.me.advert, &theirs, membership.rank < rank, bypass);
+            let connection = self.sides[CONTROL].peers.get(&rank).and_then(|peer| hub.get(peer.connection?));
+            let wanted = rails.iter().filter(|rail| rail.tier <= Tier::Routed).count();
+            wanted.checked_sub(connection.map_or(0, |connection| connection.link_count()))
+        };
+        (0..self.size).map(Rank).filter(|&rank| rank != membership.rank).filter_map(lacking).sum()
     }
 
     fn want(&mut self, rank: Rank, mutual: bool) {

@@ -26,6 +26,7 @@ fn hello() -> Hello {
         heartbeats: true,
         rail: (0, 1),
         generation: 8,
+        padded: false,
         nonce: [9; 16],
     }
 }
@@ -63,7 +64,10 @@ fn samples() -> Vec<Vec<u8>> {
     vec![
         Address::new("tcp", 1, &identity()).unwrap().as_bytes().to_vec(),
         unsealed(hello().encode(&Config::default())),
-        unsealed(Welcome { from: identity(), heartbeats: true, nonce: [1; 16] }.encode(&Config::default(), &[0; 32])),
+        unsealed(
+            Welcome { from: identity(), heartbeats: true, nonce: [1; 16], padded: false }
+                .encode(&Config::default(), &[0; 32]),
+        ),
         written(|out| Frame::Pull(Pull { label: 1, offer: 2, offset: 3, len: 4 }).encode(out)),
         record.clone(),
         record.repeat(3),

@@ -122,6 +122,7 @@ impl Rendezvous {
         match (message, self.joiner.uplink.clone()) {
             (Message::Fail(error), Uplink::Asking(channel)) if error.kind() == ErrorKind::Refused => {
                 self.actions.push_back(JoinAction::Close(channel));
+                self.joiner.refused_since.get_or_insert(now);
                 self.handle_uplink_ended(ChannelEnd::Refused(error.message().into()), now);
             }
             (Message::Fail(error), _) => self.fail(error),
@@ -176,8 +177,8 @@ impl Rendezvous {
                 joiner.root_lost = end != ChannelEnd::Goodbye;
                 joiner.pause(size, now);
             }
-            // What is at the root's address is no second rank 0 of this job.
-            (_, _, ChannelEnd::Refused(_)) if self.root.is_some() => {}
+            // What is at the root's address is no second rank 0 of this job, unless it let us in to be refused.
+            (_, _, ChannelEnd::Refused(_)) if self.root.is_some() && joiner.refused_since.is_none() => {}
             (_, Outcome::Pending, ChannelEnd::Refused(reason)) => {
                 if now >= *joiner.refused_since.get_or_insert(now) + REFUSED_PATIENCE {
                     return self.fail(self.refused_error(&reason));

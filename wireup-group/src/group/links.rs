@@ -75,21 +75,18 @@ impl Group {
         Request::new(&self.shared, subject, None, finish)
     }
 
-    /// Counts one descriptor for each peer, which is the least. Further rails and other threads may need more (F8).
+    /// Counts one descriptor for each rail of each peer. Other threads may need more (F8).
     fn check_descriptors(&self) -> Result<(), Error> {
         if self.transport_name() != "tcp" {
             return Ok(());
         }
-        // Counted under the lock, so that a link that is being accepted meanwhile is not counted twice.
         let (limit, peers) = (sys::descriptor_limit(), self.size() as usize - 1);
-        if sys::open_descriptors() + peers <= limit {
+        // A peer seldom has more rails than this end has addresses, so the usual case needs no look at the roster.
+        if sys::open_descriptors() + peers * self.addresses().len().max(1) <= limit {
             return Ok(());
         }
-        let need = self.shared.handover.read(|engine| {
-            let unlinked =
-                (0..self.size()).map(Rank).filter(|&peer| peer != self.rank() && engine.job.rails(peer).is_empty());
-            sys::open_descriptors() + unlinked.count()
-        });
+        // Counted under the lock, so that a link that is being accepted meanwhile is not counted twice.
+        let need = self.shared.handover.read(|engine| sys::open_descriptors() + engine.job.links_lacking());
         if need <= limit {
             return Ok(());
         }
