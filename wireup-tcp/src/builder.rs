@@ -61,11 +61,8 @@ impl TcpBuilder {
                 Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => continue,
                 Err(error) => return Err(self.cannot_listen(interface, &error)),
             };
-            if routes.shares_subnet(interface) {
+            if !interface.address.is_loopback() && sys::record_arrivals(&listener.socket, listener.address).is_ok() {
                 listener.steered = Some(nics.len());
-                if interface.address.is_ipv4() {
-                    let _ = sys::record_arrivals(&listener.socket);
-                }
             }
             let advertised = locator(SocketAddr::new(interface.address, listener.address.port()));
             let subnet = Some((interface.address, interface.prefix));

@@ -46,7 +46,7 @@ impl Routes {
     }
 
     /// Whether another device has a subnet that overlaps that of `nic`.
-    pub(crate) fn shares_subnet(&self, nic: &Interface) -> bool {
+    fn shares_subnet(&self, nic: &Interface) -> bool {
         !is_link_local_v6(nic.address)
             && self.all.iter().any(|other| {
                 device(&other.name) != device(&nic.name)
@@ -107,13 +107,16 @@ impl Routes {
         own.or_else(|| self.nics.iter().find(|nic| is_link_local_v6(nic.address))).or(self.nics.first())
     }
 
-    /// Ties a socket that was accepted at `nic`, whose subnet is shared, so that its replies leave by that NIC.
+    /// Ties a socket that was accepted at `nic`, if that is what it takes, so that its replies leave by that NIC.
     pub(crate) fn steer_accepted(&self, socket: &Socket, nic: &Interface, peer: SocketAddr) {
-        // By default any NIC answers ARP for any IPv4 address, so the peer may be sending to the other one.
+        // By default any NIC answers ARP for any IPv4 address, so the peer may be sending to another one.
         let name = device(&nic.name);
-        let arrives_there = || peer.is_ipv6() || sys::arrival_interface(socket) == Some(sys::interface_index(name));
+        let arrives_there = || sys::arrival_interface(socket, peer) == Some(sys::interface_index(name));
         if self.would_stray(nic, peer) && arrives_there() {
             let _ = socket.bind_device(Some(name.as_bytes()));
+        }
+        if peer.is_ipv6() {
+            let _ = sys::stop_recording(socket);
         }
     }
 }

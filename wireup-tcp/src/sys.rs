@@ -4,7 +4,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -84,35 +84,46 @@ pub(crate) fn descriptor_limits() -> (libc::rlim_t, libc::rlim_t) {
     (limit.rlim_cur, limit.rlim_max)
 }
 
-fn enable(socket: &Socket, option: c_int) -> io::Result<()> {
-    let on: c_int = 1;
+fn set_flag(socket: &Socket, level: c_int, option: c_int, on: bool) -> io::Result<()> {
+    let on = c_int::from(on);
     let len = size_of_val(&on) as libc::socklen_t;
     // SAFETY: the value is valid for `len` bytes.
-    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, option, (&raw const on).cast(), len) })
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), len) })
 }
 
 /// Leaves the choice of port to `connect`, which can give one port to many destinations.
 pub(crate) fn defer_port_choice(socket: &Socket) -> io::Result<()> {
-    enable(socket, libc::IP_BIND_ADDRESS_NO_PORT)
+    set_flag(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, true)
 }
 
-/// Makes [`arrival_interface`] work for the sockets that an IPv4 listener accepts.
-pub(crate) fn record_arrivals(listener: &Socket) -> io::Result<()> {
-    enable(listener, libc::IP_PKTINFO)
+/// Makes [`arrival_interface`] work for the sockets that a listener at `address` accepts.
+pub(crate) fn record_arrivals(listener: &Socket, address: SocketAddr) -> io::Result<()> {
+    match address {
+        SocketAddr::V4(_) => set_flag(listener, libc::IPPROTO_IP, libc::IP_PKTINFO, true),
+        SocketAddr::V6(_) => set_flag(listener, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, true),
+    }
 }
 
-/// The index of the interface by which an accepted connection came.
-pub(crate) fn arrival_interface(socket: &Socket) -> Option<u32> {
+/// The index of the interface by which a connection from `peer` came.
+pub(crate) fn arrival_interface(socket: &Socket, peer: SocketAddr) -> Option<u32> {
+    // The answer is one control message: an `in_pktinfo`, whose first word is the index, or an `in6_pktinfo`.
     #[repr(C)]
-    struct Control(libc::cmsghdr, libc::in_pktinfo);
+    struct Control(libc::cmsghdr, [u32; 6]);
+    let (level, option, kind, word) = match peer {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_PKTOPTIONS, libc::IP_PKTINFO, 0),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_2292PKTOPTIONS, libc::IPV6_PKTINFO, 4),
+    };
     // SAFETY: both fields are plain integers, for which zero is valid.
     let mut control: Control = unsafe { std::mem::zeroed() };
     let mut len = size_of::<Control>() as libc::socklen_t;
-    let place = (&raw mut control).cast();
-    // SAFETY: `place` is valid for `len` bytes.
-    check(unsafe { libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, libc::IP_PKTOPTIONS, place, &mut len) })
-        .ok()?;
-    (control.0.cmsg_type == libc::IP_PKTINFO).then_some(control.1.ipi_ifindex as u32)
+    // SAFETY: `control` is valid for `len` bytes.
+    check(unsafe { libc::getsockopt(socket.as_raw_fd(), level, option, (&raw mut control).cast(), &mut len) }).ok()?;
+    (control.0.cmsg_type == kind).then_some(control.1[word])
+}
+
+/// Undoes what an accepted IPv6 socket inherits from [`record_arrivals`], which makes the kernel clone every segment.
+pub(crate) fn stop_recording(socket: &Socket) -> io::Result<()> {
+    set_flag(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, false)
 }
 
 /// Resets the connection now. Closing would wait for the last copy of the descriptor, which a forked child may hold.
