@@ -82,6 +82,11 @@ pub mod internal {
     pub use crate::status::StatusQuery;
     pub use crate::wire::Malformed;
 
+    /// An epoch that no root has minted, for building a roster by hand.
+    pub fn epoch(number: u64) -> crate::Epoch {
+        crate::Epoch(number)
+    }
+
     /// The bytes of a secret, for the file that lets an operator ask for a job's status.
     pub fn secret_bytes(secret: &crate::Secret) -> &[u8] {
         &secret.0

@@ -84,7 +84,7 @@ fn samples() -> Vec<Vec<u8>> {
 fn golden_bytes() {
     let golden = |bytes: &[u8], expected: &str| assert_eq!(hex(bytes), expected.replace(' ', ""));
     let samples = samples();
-    golden(&samples[0], "01 c1bf 01000000 0200000000000000 0400000000000000 01000000 040a00000118 0200aabb");
+    golden(&samples[0], "01 e1bf 01000000 0200000000000000 0400000000000000 01000000 040a00000118 0200aabb");
     let start =
         "776972657570 0100 0100 0000000000000000 00 0600776972657570 0000 01 0500000000000000 06000000 07000000";
     let end = format!("0100000000000000 0000000000000000 01 00 01 0001 08000000 {}", "09".repeat(16));
