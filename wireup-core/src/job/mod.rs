@@ -264,10 +264,10 @@ impl<T: Transport> Job<T> {
     /// A cheaper [`poll`](Job::poll) for a caller that spins. It looks at the likeliest links, and at no deadline.
     #[inline]
     pub fn poll_hot(&mut self) {
-        // The time of the last full poll or flush is recent enough, and a spin is spared the clock.
+        let now = self.read_clock();
         let first = if self.in_collective { CONTROL } else { self.sides.len() - 1 };
         for side in &mut self.sides[first..] {
-            side.hub.poll(self.now, true, &mut side.transport);
+            side.hub.poll(now, true, &mut side.transport);
         }
         if self.sides.iter().any(|side| side.hub.next_deadline() == Time::ZERO) {
             self.settle();

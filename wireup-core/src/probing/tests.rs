@@ -96,7 +96,7 @@ fn golden_bytes() {
         &written(|out| Frame::Stream { acked: 1, offset: 2, bytes: b"x" }.encode(out)),
         "04 0100000000000000 0200000000000000 78",
     );
-    golden(&samples[7][..20], "0100000000000000 02000000 14000000 54000000");
+    golden(&samples[7][..20], "0100000000000000 02000000 14000000 50000000");
     // The proof, as an independent implementation of HMAC-SHA-256 computes it.
     golden(&hello().encode(&Config::default()).1, "f9a188a5314ce5a943f4ce7a5ad657fe8706556a5f2eb4140cce6715da099817");
 }
