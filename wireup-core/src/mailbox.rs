@@ -121,7 +121,10 @@ impl<T> Queues<T> {
     #[inline]
     fn remove(&mut self, topic: &Topic, which: impl FnMut(&T) -> bool) -> Option<T> {
         let queue = self.by_topic.get_mut(topic)?;
-        let item = queue.remove(queue.iter().position(which)?);
+        let item = match queue.iter().position(which)? {
+            0 => queue.pop_front(),
+            at => queue.remove(at),
+        };
         if queue.is_empty() {
             let queue = self.by_topic.remove(topic)?;
             if self.spare.len() < 16 && queue.capacity() <= 256 {
@@ -221,10 +224,14 @@ impl Mailbox {
     pub fn claim(&mut self, topic: Topic, len: u64) -> Option<Claim> {
         loop {
             let any = Topic { source: Source::Any, ..topic };
-            let from = match (self.posted.front(&topic), self.posted.front(&any)) {
-                (None, None) => return None,
-                (Some(named), open) if open.is_none_or(|open| named < open) => topic,
-                _ => any,
+            let from = match self.posted.by_topic.first_key_value()? {
+                // A stream or a ping-pong has receives posted for one topic only, and needs no search.
+                (only, _) if self.posted.by_topic.len() == 1 && *only == topic => topic,
+                _ => match (self.posted.front(&topic), self.posted.front(&any)) {
+                    (None, None) => return None,
+                    (Some(named), open) if open.is_none_or(|open| named < open) => topic,
+                    _ => any,
+                },
             };
             let (_, op) = self.posted.remove(&from, |_| true)?;
             if let Some(claim) = self.fit(op, len) {

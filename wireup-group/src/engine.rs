@@ -120,6 +120,19 @@ impl Engine {
     }
 
     #[cold]
+    fn gather_errand(&mut self) -> Option<Errand> {
+        let wakers = self.watches.take_due_wakers(&self.job, self.job.changes() + self.own_changes);
+        if self.notices.is_empty() && wakers.is_empty() {
+            return None;
+        }
+        let (notices, reporter) = (std::mem::take(&mut self.notices), self.reporter.clone());
+        Some(Box::new(move || {
+            wakers.into_iter().for_each(std::task::Waker::wake);
+            notices.iter().for_each(|notice| reporter.report(notice));
+        }))
+    }
+
+    #[cold]
     fn handle_event(&mut self, event: JobEvent) {
         let event = match event {
             JobEvent::Progress { missing } => {
@@ -201,17 +214,6 @@ impl handover::Engine for Engine {
 
     #[inline]
     fn take_errand(&mut self) -> Option<Errand> {
-        if self.notices.is_empty() && !self.watches.has_wakers() {
-            return None;
-        }
-        let wakers = self.watches.take_due_wakers(&self.job, self.job.changes() + self.own_changes);
-        if self.notices.is_empty() && wakers.is_empty() {
-            return None;
-        }
-        let (notices, reporter) = (std::mem::take(&mut self.notices), self.reporter.clone());
-        Some(Box::new(move || {
-            wakers.into_iter().for_each(std::task::Waker::wake);
-            notices.iter().for_each(|notice| reporter.report(notice));
-        }))
+        if self.notices.is_empty() && !self.watches.has_wakers() { None } else { self.gather_errand() }
     }
 }

@@ -17,8 +17,10 @@ pub const FAST_TICK: Duration = Duration::from_millis(1);
 const SLOW_TICK: Duration = Duration::from_millis(20);
 /// How many fast ticks follow the last time that work was left behind.
 const FAST_TICKS: u32 = 4;
+/// How many ticks in a row the standby thread gives way to a caller that holds the lock.
+const MAX_MISSES: u32 = 4;
 /// Every so many spins, all links are polled and the clock is read.
-const SPINS_PER_POLL: u32 = 8;
+const SPINS_PER_POLL: u32 = 16;
 /// Each spin in a row that finds nothing doubles the number of waits that do not spin, up to 128.
 const MAX_VAIN_SPINS: u32 = 9;
 /// A sleeper is not woken merely to bring its timeout forward by less than this.
@@ -81,6 +83,8 @@ struct Spin {
     length: Duration,
     vain_in_a_row: u32,
     waits_to_skip: u32,
+    /// Counted across waits, so that a run of short ones still polls all links now and then.
+    turns: u32,
 }
 
 impl Spin {
@@ -103,7 +107,7 @@ struct State<E> {
     driver: Option<Watcher>,
     standby: Option<Watcher>,
     queued: u32,
-    /// The engine's changes, when waiters were last told.
+    /// The engine's changes, when waiters were last told or the last of them went to sleep.
     announced: u64,
     spin: Spin,
     stopping: bool,
@@ -200,7 +204,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
         ready: &mut dyn FnMut(&mut E) -> bool,
     ) -> Guard<'a, E> {
         let spin_until = now + state.spin.allowance();
-        let (mut driving, mut spins) = (false, 0u32);
+        let (mut driving, mut spun) = (false, false);
         while !ready(&mut state.engine) {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
             if left == Some(Duration::ZERO) {
@@ -227,8 +231,8 @@ impl<E: Engine, B: Bed> Handover<E, B> {
                 state = self.unlocked(state, || self.let_others_in());
             }
             if now < spin_until {
-                spins += 1;
-                if spins % SPINS_PER_POLL == 0 {
+                (spun, state.spin.turns) = (true, (state.spin.turns + 1) % SPINS_PER_POLL);
+                if state.spin.turns == 0 {
                     self.poll(&mut state);
                     now = Instant::now();
                 } else {
@@ -247,6 +251,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
                 state = self.unlocked(state, errand);
             } else if timeout != Some(Duration::ZERO) && state.engine.changes() == armed_at {
                 self.settle(&mut state);
+                state.announced = armed_at;
                 state.driver = Some(Watcher { until: timeout.and_then(|timeout| now.checked_add(timeout)) });
                 drop(state);
                 self.driver_bed.watch(timeout);
@@ -257,7 +262,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
             self.announce(&mut state);
             now = Instant::now();
         }
-        if spins > 0 {
+        if spun {
             state.spin.note(now < spin_until);
         }
         if driving {
@@ -272,6 +277,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
     /// Waits for the driver to find something, or to leave.
     fn queue<'a>(&'a self, mut state: Guard<'a, E>, timeout: Option<Duration>) -> Guard<'a, E> {
         self.settle(&mut state);
+        state.announced = state.engine.changes();
         state.queued += 1;
         state = match timeout {
             Some(timeout) => self.turn.wait_timeout(state, timeout).unwrap_or_else(|poison| poison.into_inner()).0,
@@ -285,6 +291,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
     pub fn stand_by(&self) {
         let Some(bed) = &self.standby_bed else { return };
         let (mut visits, mut polls, mut fast_ticks) = (self.visits.load(Relaxed), self.polls.load(Relaxed), 0);
+        let mut misses = 0;
         loop {
             let slow = fast_ticks == 0 && self.pace.compare_exchange(pace::FAST, pace::SLOW, SeqCst, SeqCst).is_ok();
             match self.pace.load(SeqCst) {
@@ -297,10 +304,21 @@ impl<E: Engine, B: Bed> Handover<E, B> {
             let polled = std::mem::replace(&mut polls, self.polls.load(Relaxed)) != polls;
             // The first burst after a calm has only just begun: cutting it short would gain nothing.
             if asked != pace::NOW && (polled || (asked == pace::SOON && visited && slow)) {
+                misses = if polled { 0 } else { misses };
                 continue;
             }
             // Callers that only post never poll, so this is needed even if there have been visits.
-            let mut state = self.lock();
+            let mut state = match self.state.try_lock() {
+                Ok(state) => state,
+                // A caller is inside. Queueing behind it would cost it a system call, so that is a last resort.
+                Err(_) if asked != pace::NOW && misses < MAX_MISSES => {
+                    misses += 1;
+                    fast_ticks += u32::from(!slow && fast_ticks == 0);
+                    continue;
+                }
+                Err(_) => self.lock(),
+            };
+            misses = 0;
             while !state.driven && !state.stopping {
                 state.engine.poll();
                 let timeout = state.engine.prepare_wait();
@@ -375,7 +393,8 @@ impl<E: Engine, B: Bed> Handover<E, B> {
     /// Wakes the waiters if any of them might be ready.
     #[inline]
     fn announce(&self, state: &mut State<E>) {
-        if std::mem::replace(&mut state.announced, state.engine.changes()) != state.announced {
+        let asleep = state.queued > 0 || state.driver.is_some();
+        if asleep && std::mem::replace(&mut state.announced, state.engine.changes()) != state.announced {
             if state.queued > 0 {
                 self.turn.notify_all();
             }
@@ -389,6 +408,13 @@ impl<E: Engine, B: Bed> Handover<E, B> {
     #[inline]
     fn settle(&self, state: &mut State<E>) {
         bump(&self.visits);
+        if state.queued > 0 || state.driver.is_some() || state.standby.is_some() {
+            self.review_sleepers(state);
+        }
+    }
+
+    #[cold]
+    fn review_sleepers(&self, state: &mut State<E>) {
         if let Some(watcher) = state.driver
             && !may_sleep_on(&mut state.engine, watcher)
         {
@@ -413,8 +439,8 @@ impl<E: Engine, B: Bed> Handover<E, B> {
                 if self.pace.swap(pace::NOW, SeqCst) != pace::NOW {
                     bed.ring();
                 }
-            } else if state.engine.wants_progress()
-                && self.pace.load(Relaxed) < pace::SOON
+            } else if self.pace.load(Relaxed) < pace::SOON
+                && state.engine.wants_progress()
                 && self.pace.fetch_max(pace::SOON, SeqCst) == pace::SLOW
             {
                 bed.ring();
