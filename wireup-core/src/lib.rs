@@ -28,6 +28,8 @@ mod config;
 mod connection;
 mod endpoint;
 mod error;
+#[cfg(wireup_faults)]
+mod faults;
 mod frame;
 mod handshake;
 mod hub;
@@ -72,6 +74,8 @@ pub use transport::Transport;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::advert::{Advert, Identity, Incarnation};
+    #[cfg(wireup_faults)]
+    pub use crate::faults::Race;
     pub use crate::frame::Lane;
     pub use crate::job::{Job, JobConfig, JobEvent};
     pub use crate::matching::{Candidate, Tier, match_rails};

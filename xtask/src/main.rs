@@ -9,6 +9,7 @@ mod debian;
 mod hw_test;
 mod report;
 mod shell;
+mod sim;
 mod simulate;
 mod stress;
 mod test;
@@ -29,6 +30,8 @@ enum Task {
     HwTest(hw_test::Args),
     /// Runs whole groups on a virtual network: small ones under faults, or one very large one.
     Simulate(simulate::Args),
+    /// Model-checks the protocol, and shows that each of the five races is caught when it is put back.
+    Verify(sim::Args),
     /// Measures wireup beside MPI, Gloo and bare sockets.
     Bench(bench::Args),
     /// Runs `wireup check` many times with every core kept busy.
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(args) => test::run(&args),
         Task::HwTest(args) => hw_test::run(&args),
+        Task::Verify(args) => sim::verify(&args),
         Task::Simulate(args) => simulate::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::Stress(args) => stress::run(&args),

@@ -49,6 +49,7 @@ const STEPS: &[Step] = &[
     Step { name: "examples", namespaces: true, packages: &[NATIVE, HOSTS], run: |_, _| suites::examples() },
     Step { name: "ucx", namespaces: true, packages: &[NATIVE, HOSTS, crate::ucx::PACKAGES], run: |_, report| crate::ucx::ci(report) },
     Step { name: "hw-test", namespaces: false, packages: &[NATIVE, HOSTS, debian::GUEST], run: |_, _| crate::hw_test::ci() },
+    Step { name: "verify", namespaces: false, packages: &[], run: |_, _| crate::sim::verify(&Default::default()) },
     Step { name: "simulate", namespaces: false, packages: &[], run: |_, _| crate::simulate::ci() },
     Step { name: "clippy", namespaces: false, packages: &[NATIVE], run: |_, _| lints::clippy() },
     Step { name: "features", namespaces: false, packages: &[NATIVE], run: |_, _| lints::features() },

@@ -101,6 +101,13 @@ impl Outbox {
         }
     }
 
+    /// Queues a message as if all that wait pointed at one header.
+    #[cfg(wireup_faults)]
+    pub fn post_with_shared_header(&mut self, lane: Lane, tag: Tag, header: &[u8], payload: Payload, op: OpId) {
+        self.enqueue(lane, Outgoing { tag, header: Header::from_slice(header), payload, op: Some(op) });
+        self.lanes[lane as usize].queue.iter_mut().for_each(|message| message.header = Header::from_slice(header));
+    }
+
     /// Takes a copy of a borrowed message, unless there is no room for it (I5).
     #[inline]
     pub fn try_copy(&mut self, lane: Lane, tag: Tag, header: &[u8], payload: &[u8], shared: &mut Shared) -> bool {

@@ -21,6 +21,10 @@ impl Connection {
         if timer {
             self.handle_timeouts(shared);
         }
+        #[cfg(wireup_faults)]
+        if crate::faults::Race::PeerByHalves.is_back() {
+            self.plan(shared.now + super::FOLLOWER_DELAY, shared);
+        }
         self.outbox.admit(shared);
         if self.closing.is_some() {
             self.go_on_closing(shared.now);
@@ -190,6 +194,8 @@ impl Connection {
         let flushed = !link.unflushed && link.confirm.is_none();
         let left = if flushed && primary { self.outbox.stream.sent() } else { self.outbox.stream.acked() };
         self.outbox.handle_flushed(left, shared);
+        #[cfg(wireup_faults)]
+        let flushed = flushed || crate::faults::Race::ConnectYieldsEarly.is_back();
         // I2: the dialler's owner hears of the connection only when the confirmation needs no more polling.
         if flushed {
             self.announce(shared);

@@ -155,6 +155,11 @@ impl Connection {
         } else {
             match_rails(self.local_advert(shared), &self.peer.advert, self.connector, shared.capabilities.local_bypass)
         };
+        #[cfg(wireup_faults)]
+        let candidates = candidates.into_iter().take(match crate::faults::Race::PeerByHalves.is_back() {
+            true if !self.connector => self.paths.len() + 1,
+            _ => usize::MAX,
+        });
         for ends in candidates {
             match self.rail_between(ends.local, ends.remote) {
                 Some(rail) => self.paths[rail].ends.tier = ends.tier,
@@ -257,6 +262,10 @@ impl Connection {
         self.learn(hello.from, hello.heartbeats, shared);
         let (remote, local) = hello.rail;
         let known = self.rail_between(local, remote);
+        #[cfg(wireup_faults)]
+        if known.is_none() && crate::faults::Race::PeerByHalves.is_back() {
+            return shared.doomed.push(id);
+        }
         if known.is_none() && self.paths.len() >= 2 * MAX_CANDIDATES {
             return shared.doomed.push(id);
         }

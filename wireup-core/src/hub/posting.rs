@@ -28,6 +28,10 @@ impl Hub {
     #[inline]
     fn check_open(&self, id: ConnectionId) -> Result<(), Error> {
         match self.connections.get(id.0) {
+            #[cfg(wireup_faults)]
+            Some(connection) if !connection.is_ready() && crate::faults::Race::NotConnected.is_back() => {
+                Err(Error::new(ErrorKind::Unreachable, Phase::Transfer, "not connected"))
+            }
             Some(connection) => connection.refuses_sends().map_or(Ok(()), Err),
             None => Err(Error::new(ErrorKind::Closed, Phase::Transfer, "the connection has ended")),
         }
@@ -45,6 +49,14 @@ impl Hub {
     ) -> OpId {
         let checked = self.check_sizes(header, payload.len()).and(self.shared.mailbox.check_room()).and(to);
         match checked.and_then(|id| self.check_open(id).map(|()| id)) {
+            #[cfg(wireup_faults)]
+            Ok(id) if crate::faults::Race::BorrowedHeader.is_back() && self.get(id).is_some_and(|c| !c.is_open()) => {
+                let op = self.shared.mailbox.start_send(id);
+                self.with(id, |connection, _| {
+                    connection.outbox.post_with_shared_header(lane, tag, header, payload, op)
+                });
+                op
+            }
             Ok(id) => {
                 let op = self.shared.mailbox.start_send(id);
                 self.with(id, |connection, _| connection.outbox.post(lane, tag, header, payload, op));

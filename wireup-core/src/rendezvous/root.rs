@@ -155,6 +155,10 @@ impl Rendezvous {
             Some(entry) => {
                 let parent = Some((parent, entry.identity.clone()));
                 self.dismiss(channel, &Message::Placed { rank, ticket, parent });
+                #[cfg(wireup_faults)]
+                if crate::faults::Race::PartialRoster.is_back() {
+                    self.try_seal();
+                }
             }
             None => {
                 self.send(channel, &Message::Placed { rank, ticket, parent: None });

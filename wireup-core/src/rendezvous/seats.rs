@@ -159,6 +159,14 @@ impl Seats {
 
     /// The roster, once every rank is in the tree that will carry it.
     pub fn seal(&self, epoch: Epoch) -> Option<Roster> {
+        #[cfg(wireup_faults)]
+        if crate::faults::Race::PartialRoster.is_back() {
+            // A rank's addresses are taken to come with the report that it has attached.
+            let mut seats = self.by_rank.clone();
+            let unreported = seats.iter_mut().flatten().filter(|seat| seat.presence == Presence::Placed);
+            unreported.for_each(|seat| seat.entry.identity.advert.nics.clear());
+            return Roster::seal(epoch, seats.iter().map(|seat| seat.as_ref().map(|seat| &seat.entry)));
+        }
         let entries = self.by_rank.iter().map(|seat| seat.as_ref().map(|seat| &seat.entry));
         (self.attached == self.by_rank.len()).then(|| Roster::seal(epoch, entries))?
     }
