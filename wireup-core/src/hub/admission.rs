@@ -19,6 +19,9 @@ use crate::{Rank, Time, Transport};
 
 /// How long a link may stay silent before its hello. A dialler that was only slow dials again.
 const SILENT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a link that has sent its hello keeps its place once the lobby is full. Hellos can be replayed without the
+/// secret, and must not shut everyone else out for the whole timeout.
+const CROWDED_TIMEOUT: Duration = Duration::from_secs(30);
 /// The most connections that may wait at one listener for `accept`.
 pub(crate) const MAX_BACKLOG: usize = 4096;
 /// How many ended connections are remembered, so that a link of theirs that arrives late does not start them again.
@@ -130,6 +133,13 @@ impl Lobby {
             self.wake_at = Time::NEVER;
         }
         Some(visitor)
+    }
+
+    fn hurry(&mut self, deadline: Time) {
+        for visitor in self.visitors.values_mut().filter(|visitor| visitor.stage != Stage::Silent) {
+            visitor.deadline = visitor.deadline.min(deadline);
+            self.wake_at = self.wake_at.min(deadline);
+        }
     }
 
     pub fn handle_writable(&mut self, link: LinkId) {
@@ -366,6 +376,9 @@ impl Hub {
         let accepting = self.lobby.visitors.len() - self.lobby.silent.len() + self.lobby.guests < self.max_greeted();
         if std::mem::replace(&mut self.lobby.accepting, accepting) != accepting {
             transport.set_accepting(accepting);
+            if !accepting {
+                self.lobby.hurry(self.shared.now + CROWDED_TIMEOUT);
+            }
         }
     }
 }

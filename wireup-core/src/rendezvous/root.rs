@@ -177,9 +177,9 @@ impl Rendezvous {
         let error = Error::new(ErrorKind::Conflict, Phase::Join, text).blaming(blamed);
         self.dismiss(contender, &Message::Fail(error.clone()));
         if let Some(root) = &mut self.root {
-            root.told =
-                (0..self.config.claim.size).map(Rank).filter(|&rank| root.seats.holder(rank).is_some()).collect();
-            root.told.merge(error.blamed());
+            // The tree tells those that hang in it. One that is still on its way to a parent will come back to ask.
+            root.told = root.seats.attached();
+            root.told.merge(&error.blamed().iter().filter(|&rank| root.seats.holder(rank).is_none()).collect());
             root.lingers_until = Some(now + LINGER);
         }
         self.fail(error);

@@ -147,6 +147,10 @@ impl Seats {
         (0..).zip(&self.by_rank).filter(|(_, seat)| which(seat.as_ref())).map(|(rank, _)| Rank(rank)).collect()
     }
 
+    pub fn attached(&self) -> RankSet {
+        self.ranks(|seat| seat.is_some_and(|seat| seat.presence == Presence::Attached))
+    }
+
     /// Who holds the job up: ranks that never came or have died; else those that were `named` before and have still not
     /// attached. Ranks that only gave up waiting, or are between parents, count only if nobody else does.
     pub fn missing(&self, named: Option<&RankSet>) -> RankSet {

@@ -10,6 +10,8 @@ mod program;
 mod races;
 mod scenario;
 mod stack;
+#[cfg(test)]
+mod tests;
 mod trace;
 mod wire;
 mod world;
@@ -93,7 +95,7 @@ pub fn run(args: &Args) -> Result<(), String> {
 }
 
 enum Failure {
-    /// With the shortest run that leads to it.
+    /// With a run that leads to it.
     Breach(Breach, String),
     Other(String),
 }
@@ -136,7 +138,6 @@ fn explore(scenario: Scenario, max_steps: usize) -> Explored {
         let breach = world.breach.as_deref().expect("only a breach fails a property").clone();
         Failure::Breach(breach, trace::tell(model, &actions))
     });
-    eprintln!("    locals {}", table.lock().unwrap().locals.len());
     match outcome {
         Ok(()) | Err(Failure::Other(_)) if table.lock().unwrap().is_full() => {
             (states, Err(Failure::Other("it is not exhausted: its processes have too many states to keep".into())))

@@ -13,7 +13,7 @@ use super::scenario::{Role, Scenario, Start};
 use super::stack::Setup;
 use super::wire::Pace;
 
-const ONE_RAIL: Setup =
+pub const ONE_RAIL: Setup =
     Setup { rails: 1, pace: Pace::Eager, heartbeats: false, size: 2, fanout: 2, policy: FailurePolicy::FailGroup };
 const TWO_RAILS: Setup = Setup { rails: 2, ..ONE_RAIL };
 const LAZY: Setup = Setup { pace: Pace::Lazy, ..ONE_RAIL };
@@ -62,6 +62,7 @@ fn handshake() -> Vec<Scenario> {
         Scenario::new("handshake/acceptor-stops", I2, pair(lazy_rails, &[Connected(1)], &[Stop])),
         Scenario::new("handshake/frozen-acceptor", I9, pair(LAZY, &[Connected(1), Send(1, SMALL), Close], &[]))
             .faults(2, &[Freeze(1), Reset])
+            .detours(2)
             .within_ms(41_000),
         Scenario::new("handshake/early-sends", I6, pair(ONE_RAIL, &early, &three)).batches(),
         Scenario::new("handshake/unflushed-sends", I6, pair(Setup { pace: Pace::Narrow, ..TWO_RAILS }, &early, &three)),
@@ -117,7 +118,15 @@ fn closing() -> Vec<Scenario> {
         Scenario::new("close/at-once", I10, parting(TWO_RAILS, SMALL)).batches(),
         Scenario::new("close/lost-link", I10, parting(ONE_RAIL, SMALL)).faults(2, &[Reset]).within_ms(3000),
         Scenario::new("close/pulled", I10, parting(LAZY, PULLED)).faults(1, &[Reset]).within_ms(3000),
-        Scenario::new("close/two-rails", I10, parting(TWO_RAILS, SMALL)).faults(1, &[Reset, Cut]).within_ms(5000),
+        Scenario::new("close/two-rails", I10, parting(TWO_RAILS, SMALL)).faults(1, &[Reset]).within_ms(5000),
+        Scenario::new(
+            "close/cut-rail",
+            I10,
+            pair(TWO_RAILS, &[Rails(2), Pause, Send(1, SMALL), Close], &[Recv(0, SMALL), Wait]),
+        )
+        .warm()
+        .faults(1, &[Cut])
+        .within_ms(5000),
         Scenario::new("close/both", I10, both).warm().batches().delays(1, 1000).within_ms(3000),
         Scenario::new("close/dead-peer", I10, doomed).faults(1, &[Kill(1), Freeze(1)]).within_ms(21_000),
     ]

@@ -16,8 +16,8 @@ use super::wire::{Arrival, End, Output, Wire};
 /// The most that a process may send and wake up in one run. Every step uses up something that was sent, a wake-up or
 /// a bound of the model, so with this limit there are no cycles, and a run that would never end is a breach of I9.
 const MAX_EFFORT: u32 = 600;
-/// The most states of processes that one model may have. It keeps a model within about 1 GiB.
-const MAX_LOCALS: usize = 30_000;
+/// The most states of processes that one model may have. A model that outgrows it fails, and spares the memory.
+const MAX_LOCALS: usize = 60_000;
 
 /// Production code, and a small program that calls it.
 pub trait Process: Send {
