@@ -160,7 +160,7 @@ pub fn role() -> Option<String> {
 
 /// Says a line to the test that started this process.
 pub fn tell(line: &str) {
-    writeln!(std::io::stdout(), "\n{MARK}{line}").unwrap();
+    println!("\n{MARK}{line}");
 }
 
 impl Peer {
