@@ -123,6 +123,9 @@ fn in_guest(args: &[&str]) -> Result<()> {
     let mut guest = shell::command(shell::script("rxe-vm"));
     // A backtrace takes seconds to print under emulation.
     guest.env("RXE_VM_MEM", "2048").env("RXE_VM_TIMEOUT", "1800").env("RUST_BACKTRACE", "0");
+    if !args.contains(&"--measure") {
+        guest.env("RXE_VM_STEADY", "1");
+    }
     let status =
         guest.arg(std::env::current_exe()?).arg("hw-test").args(args).status().context("cannot start rxe-vm")?;
     ensure!(status.success(), "the tests in the guest failed ({status})");

@@ -13,7 +13,7 @@ pub type Step = (String, Vec<String>, Option<String>);
 /// The group tests that are about moving data. The others are about joining, which is always over TCP.
 const GROUP_TESTS: &str = "messages:: collectives::";
 /// Of those, the ones that move too much for an emulated device.
-const HEAVY_GROUP_TESTS: &[&str] = &[];
+const HEAVY_GROUP_TESTS: &[&str] = &["gibibyte", "large_unread", "large_borrowed", "lose_nothing", "127_senders"];
 
 struct Plan {
     transport: &'static str,
@@ -59,7 +59,7 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         } else {
             plan.test("conformance", built.test("wireup-ucx", "conformance")?, "environment::");
         }
-        let heavy = HEAVY_GROUP_TESTS.iter().filter(|_| guest && !args.slow);
+        let heavy = HEAVY_GROUP_TESTS.iter().filter(|_| guest);
         let filters = heavy.fold(GROUP_TESTS.to_owned(), |filters, test| format!("{filters} --skip {test}"));
         plan.settings.push(format!("WIREUP_TEST_TRANSPORT={transport}"));
         plan.test("group", built.test("wireup-group", "group")?, &filters);
