@@ -61,9 +61,12 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         }
         let heavy = HEAVY_GROUP_TESTS.iter().filter(|_| guest);
         let filters = heavy.fold(GROUP_TESTS.to_owned(), |filters, test| format!("{filters} --skip {test}"));
-        plan.settings.push(format!("WIREUP_TEST_TRANSPORT={transport}"));
-        plan.test("group", built.test("wireup-group", "group")?, &filters);
-        plan.settings.pop();
+        // Each UCX worker registers tens of megabytes, which takes the guest seconds.
+        if args.transport == Transport::Verbs || !guest || args.slow {
+            plan.settings.push(format!("WIREUP_TEST_TRANSPORT={transport}"));
+            plan.test("group", built.test("wireup-group", "group")?, &filters);
+            plan.settings.pop();
+        }
     }
 
     let launcher = args.launcher.as_deref().map_or_else(|| local(2), words);
@@ -72,7 +75,8 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         plan.add("own queue pairs", &launcher, built.example("wireup-verbs", "own_queue_pairs")?, device);
     }
     plan.settings.extend([format!("WIREUP_TRANSPORT={transport}"), "WIREUP_TIMEOUT=5m".to_owned()]);
-    if args.transport == Transport::Ucx && place != Place::LauncherOnly {
+    plan.settings.extend(guest.then(|| "WIREUP_PEER_TIMEOUT=5m".to_owned()));
+    if args.transport == Transport::Ucx && (place == Place::Here || guest && args.slow) {
         plan.add("16 ranks on RDMA", &[], wireup, "check -n 16 --json").2 = Some("rc_".to_owned());
     }
     let (steps, window) = if guest { (100, 2) } else { (10_000, 64) };
