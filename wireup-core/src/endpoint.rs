@@ -295,7 +295,7 @@ impl<T: Transport> Endpoint<T> {
                 }
                 Notice::RailUp(rail) => Event::RailUp(connection, rail),
                 Notice::RailDown(rail, reason) => Event::RailDown(connection, rail, crate::printable(&reason)),
-                Notice::Ended { end, error, was_open } => {
+                Notice::Ended { end, error, was_open, .. } => {
                     self.remember(connection, error, was_open && !matches!(end, End::Failed(_) | End::Condemned(_)));
                     match end {
                         End::Closed => Event::Closed(connection),

@@ -75,6 +75,8 @@ pub(crate) enum Notice {
         end: End,
         error: Error,
         was_open: bool,
+        /// It was never proven, because nothing listens where the peer should be.
+        absent: bool,
     },
 }
 

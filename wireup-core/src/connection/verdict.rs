@@ -139,6 +139,7 @@ impl Connection {
         // A peer that has acknowledged our close needs nothing more, and a reset leaves no port waiting.
         let graceful = matches!(verdict, Verdict::Closed | Verdict::PeerClosed);
         let condemns = matches!(verdict, Verdict::Silent | Verdict::Killed(_));
+        let absent = matches!(verdict, Verdict::Absent);
         let end = self.judge(verdict, shared, transport);
         let error = match &end {
             End::Closed => self.closed_error(),
@@ -170,6 +171,6 @@ impl Connection {
             self.ledgers[lane as usize].close(&mut shared.pools[lane as usize]);
         }
         self.ended = Some(error.clone());
-        self.notify(Notice::Ended { end, error, was_open: self.open }, shared);
+        self.notify(Notice::Ended { end, error, was_open: self.open, absent }, shared);
     }
 }

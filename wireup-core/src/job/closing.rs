@@ -141,6 +141,9 @@ impl<T: Transport> Job<T> {
             return;
         }
         let now = self.read_clock();
+        let mut doubts = std::mem::take(&mut self.doubts);
+        doubts.retain(|doubt| !self.may_have_finished(doubt.1));
+        self.doubts = doubts;
         self.voice_doubts(Time::NEVER);
         self.settle();
         let patience =

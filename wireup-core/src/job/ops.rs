@@ -106,7 +106,7 @@ impl<T: Transport> Job<T> {
     #[inline]
     pub fn enter_collective(&mut self, number: u64, patience: Option<Duration>) {
         let now = self.now();
-        self.in_collective = true;
+        (self.in_collective, self.last_collective) = (true, number);
         self.membership.iter_mut().for_each(|membership| membership.overlay.handle_entered(number, patience, now));
     }
 

@@ -39,6 +39,10 @@ pub(super) struct Peer {
     /// Latched: every later operation with the rank gets it.
     pub error: Option<Error>,
     was_ready: bool,
+    /// The last collective that this rank had entered when it first wanted the connection.
+    wanted_in: u64,
+    /// Nothing listened where the rank should be.
+    absent: bool,
 }
 
 impl<T: Transport> Job<T> {
@@ -101,6 +105,7 @@ impl<T: Transport> Job<T> {
             hold_back: if waits { hold_back } else { Duration::ZERO },
             timeout: self.connect_timeout,
         });
+        peer.wanted_in = self.last_collective;
         Ok(*peer.connection.insert(connection))
     }
 
@@ -214,12 +219,13 @@ impl<T: Transport> Job<T> {
                 self.push_event(JobEvent::RailDown(rank, rail, crate::printable(&why)))
             }
             Notice::RailUp(_) | Notice::RailDown(..) => {}
-            Notice::Ended { end, error, was_open } => {
-                peer.connection = None;
+            Notice::Ended { end, error, was_open, absent } => {
+                (peer.connection, peer.absent) = (None, absent);
                 let (need, latched) = (peer.need, peer.error.is_some());
                 if latched || !self.is_running() {
                     // A control link that was still being made carried nothing, and its rank may simply have left.
-                    if matches!(end, End::Failed(_)) && !latched && (was_open || need >= Need::Traffic) {
+                    let matters = was_open || (need >= Need::Traffic && !self.may_have_finished(rank));
+                    if matches!(end, End::Failed(_)) && !latched && matters {
                         self.close_error.get_or_insert(error);
                     }
                 } else {
@@ -328,6 +334,15 @@ impl<T: Transport> Job<T> {
         for side in &mut self.sides {
             side.hub.shared.mailbox.fail_topics(|topic| topic.source == Source::Any, error);
         }
+    }
+
+    /// Whether a rank that was not there to be dialled may have passed a later collective and closed (R5).
+    ///
+    /// A closing rank can no longer hear that news. If the other has died instead, its own neighbours report it.
+    pub(super) fn may_have_finished(&self, rank: Rank) -> bool {
+        let mut peers = self.sides.iter().filter_map(|side| side.peers.get(&rank));
+        peers.any(|peer| peer.absent && peer.wanted_in < self.last_collective)
+            || self.membership.as_ref().is_some_and(|membership| membership.overlay.left().contains(rank))
     }
 
     /// Tells the group of the ranks that could not be dialled, and are not known to have left by `until`.

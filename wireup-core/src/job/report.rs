@@ -75,7 +75,8 @@ impl<T: Transport> Job<T> {
             } else if connection.outbox.is_blocked(lane) {
                 Some(format!("{who} has no room: its budget is full of messages that it has not received"))
             } else {
-                let offers = Some(connection.outbox.open_offers()).filter(|&offers| offers > 0)?;
+                let offers =
+                    Some(connection.outbox.open_offers()).filter(|&offers| offers > 0 && lane == Lane::User)?;
                 Some(format!("{who} has not received {offers} of the large messages sent to it"))
             }
         })

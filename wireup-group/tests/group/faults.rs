@@ -93,3 +93,19 @@ fn closing_is_bounded_when_a_live_peer_never_receives() {
     assert!(unsent.test().is_err() && unreceived.test().is_err());
     assert_eq!(unsent.reclaim().unwrap().len(), 1 << 20);
 }
+
+#[test]
+fn r5_an_unread_message_whose_link_was_never_made_is_no_failure() {
+    let join = |(rank, builder): (usize, wireup_group::Builder)| builder.manual(rank == 3).join().unwrap();
+    let mut groups = each(builders(8).0.into_iter().enumerate(), join);
+    let (receiver, sender) = (groups.remove(5), groups.remove(3));
+    // The sender is not polled again, and so does not finish its dial, until the receiver has gone.
+    drop(sender.post_send(Rank(5), TAG, vec![0]));
+    let mut barrier = sender.post_barrier();
+    std::thread::scope(|scope| {
+        scope.spawn(|| run(groups, |group| group.barrier().unwrap()));
+        receiver.barrier().and_then(|()| receiver.close()).unwrap();
+        barrier.wait().unwrap();
+        sender.close().unwrap();
+    });
+}
