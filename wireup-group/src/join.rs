@@ -147,6 +147,9 @@ impl Attempt<'_> {
             Some(exchange) => Some(self.awaiting_root(|| exchange.fetch(left()))?),
             None => None,
         };
+        if let Some(warning) = offer.as_ref().and_then(|offer| offer.warning.clone()) {
+            builder.reporter.report(&Notice::Warning(warning));
+        }
         let offered_secret = offer.as_ref().and_then(|offer| offer.secret.as_ref());
         let secret = builder.secret.clone().or(settings.secret.as_ref().or(offered_secret).map(Secret::new));
         let attempt = settings.attempt.as_ref().or(offer.as_ref().and_then(|offer| offer.attempt.as_ref()));

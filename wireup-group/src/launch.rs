@@ -24,7 +24,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use wireup_core::{Error, ErrorKind, Phase, Rank};
+use wireup_core::{Error, ErrorKind, Phase, Rank, printable};
 
 pub(crate) use self::detect::detect;
 pub(crate) use self::nodelist::{HostList, expand_list, split_list};
@@ -146,8 +146,9 @@ impl Exchange {
                 .and_then(|()| store::publish(address, &self.store_prefix(run), offer.encode(), deadline).map(Some)),
             Channel::Beacon(beacon) => beacon.publish(self.group, &offer).map(Some),
         };
-        let published = self.or_beacon(published, |beacon| {
+        let published = self.or_beacon(published, |beacon, why| {
             offer.secret = None;
+            offer.warning = Some(printable(&format!("meeting as under plain srun, with no generated secret: {why}")));
             beacon.publish(self.group, &offer).map(Some)
         });
         offer.keep_serving(published.map_err(|failure| self.error(failure, timeout))?);
@@ -166,7 +167,7 @@ impl Exchange {
             Channel::Store { address, run, .. } => store::fetch(address, &self.store_prefix(run), deadline),
             Channel::Beacon(beacon) => beacon.fetch(self.group, deadline),
         };
-        let text = self.or_beacon(text, |beacon| beacon.fetch(self.group, deadline));
+        let text = self.or_beacon(text, |beacon, _| beacon.fetch(self.group, deadline));
         let offer = text.and_then(|text| RootOffer::decode(&text)).map_err(|failure| self.error(failure, timeout))?;
         tracing::debug!(launcher = self.launcher, addresses = ?offer.addresses, "fetched the root's address");
         Ok(offer)
@@ -175,11 +176,10 @@ impl Exchange {
     fn or_beacon<T>(
         &self,
         outcome: Result<T, Failure>,
-        instead: impl FnOnce(&beacon::Beacon) -> Result<T, Failure>,
+        instead: impl FnOnce(&beacon::Beacon, &str) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
         let (Err(Failure::NoChannel(why)), Some(beacon)) = (&outcome, &self.fallback) else { return outcome };
-        tracing::warn!("meeting as under plain srun, with no generated secret: {}", wireup_core::printable(why));
-        instead(beacon).map_err(|failure| match failure {
+        instead(beacon, why).map_err(|failure| match failure {
             Failure::NoRoot(tried) => Failure::NoRoot(format!("{tried}, tried because {why}")),
             failure => failure,
         })

@@ -126,7 +126,7 @@ fn status_on_either_node_names_the_missing_rank_and_its_node() {
             assert_eq!(lines[0]["hosts"]["5"], "node02");
         }
 
-        // Only a private channel carries a generated secret, and then the address alone is not enough.
+        // Only a private channel carries a generated secret.
         let file = std::fs::read_dir(&directory).unwrap().next().unwrap().unwrap().path();
         assert_eq!(std::fs::read_to_string(file).unwrap().contains("\nsecret="), mode != "none");
 
@@ -150,7 +150,9 @@ fn unusual_steps_pass() {
     assert_passed(cluster.srun("-N2 -n4", &narrow).finish(), 1, 4, "srun");
     for (mode, name) in MODES {
         let twice = format!("{check} && {check}");
-        assert_passed(cluster.srun(&format!("-N2 -n4 --mpi={mode}"), &twice).finish(), 2, 4, name);
+        let finished = cluster.srun(&format!("-N2 -n4 --mpi={mode}"), &twice).finish();
+        assert_eq!(finished.stderr.contains("meeting as under plain srun"), mode == "pmi2", "{finished:?}");
+        assert_passed(finished, 2, 4, name);
     }
 
     // Each starts its helpers with srun, whose rank and size must not be taken for the job's.

@@ -18,13 +18,15 @@ pub(crate) struct RootOffer {
     pub(crate) secret: Option<Vec<u8>>,
     /// Only where ranks cannot agree on one by themselves.
     pub(crate) attempt: Option<String>,
+    /// On rank 0: what the user should know about how this was published.
+    pub(crate) warning: Option<String>,
     /// Answers the other ranks until it is dropped.
     server: Option<Server>,
 }
 
 impl RootOffer {
     pub(super) fn new(addresses: Vec<SocketAddr>) -> RootOffer {
-        RootOffer { addresses, secret: None, attempt: None, server: None }
+        RootOffer { addresses, secret: None, attempt: None, warning: None, server: None }
     }
 
     pub(super) fn generate_secret(&mut self) -> Result<(), Failure> {
