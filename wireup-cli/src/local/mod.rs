@@ -133,6 +133,8 @@ fn prepare(thread: &OneThread, size: u32) -> io::Result<Socket> {
     let root = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     root.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
     root.listen(i32::MAX)?;
+    // If rank 0 is a script, its next program binds this port while the first one's connections still linger.
+    root.set_reuse_address(true)?;
     let address = root.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
 
     for (name, _) in std::env::vars_os() {

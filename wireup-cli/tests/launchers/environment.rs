@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::assert_wired;
-use crate::common::{Launch, Port, finish_all, wireup};
+use crate::common::{Launch, Port, WIREUP, finish_all, wireup};
+use crate::{assert_passed, assert_wired};
 
 fn check(variables: &[(&str, &str)]) -> Command {
     let mut command = wireup("check --json");
@@ -61,6 +61,12 @@ fn a_host_file_names_the_host_of_a_rank_that_never_came() {
     let mut root = check(&[("WIREUP_TIMEOUT", "1s")]);
     let finished = root.rank(0, 2, &port.address()).env("WIREUP_HOSTFILE", file).finish().expect(1);
     assert_eq!(finished.says("rank 1 (host beta)").json()["blamed"], json!([1]));
+}
+
+#[test]
+fn a_script_under_wireup_run_starts_one_program_after_another() {
+    let script = format!("{WIREUP} check --json && {WIREUP} check --json");
+    assert_passed(wireup("run -n 3 -- sh -c").arg(script).finish(), 2, 3, "WIREUP_RANK");
 }
 
 #[test]

@@ -33,7 +33,7 @@ pub(crate) fn duplicate_socket(fd: i32) -> Result<OwnedFd, String> {
     }
 }
 
-/// Takes over the listener that `WIREUP_ROOT_FD` names, or returns `None` if an earlier group has done so.
+/// Takes over the listener that `WIREUP_ROOT_FD` names, or returns `None` if an earlier group has used it up.
 pub(crate) fn take_root_listener(fd: i32, root: &RootAddress) -> Result<Option<TcpListener>, Error> {
     static TAKEN: Mutex<Vec<i32>> = Mutex::new(Vec::new());
     let mut taken = TAKEN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -42,7 +42,7 @@ pub(crate) fn take_root_listener(fd: i32, root: &RootAddress) -> Result<Option<T
     }
     let refuse = |why: String| invalid(format!("WIREUP_ROOT_FD=\"{fd}\" {why}"));
     let listener = TcpListener::from(duplicate_socket(fd).map_err(refuse)?);
-    let bound = listener.local_addr().ok().filter(|_| sockopt::socket_acceptconn(&listener) == Ok(true));
+    let bound = listener.local_addr().ok().filter(|bound| bound.port() != 0);
     let bound = bound.ok_or_else(|| refuse("is not a listening TCP socket".to_owned()))?;
     let other_ip = root.host.parse().is_ok_and(|ip: std::net::IpAddr| !bound.ip().is_unspecified() && ip != bound.ip());
     if bound.port() != root.port || other_ip {
@@ -52,5 +52,6 @@ pub(crate) fn take_root_listener(fd: i32, root: &RootAddress) -> Result<Option<T
     // SAFETY: the variable hands this descriptor to wireup, it is the listener it should be, and `TAKEN` makes this
     // the only time that it is closed.
     drop(unsafe { OwnedFd::from_raw_fd(fd) });
-    Ok(Some(listener))
+    // Under a script, an earlier program of this rank may have had it and shut it down.
+    Ok((sockopt::socket_acceptconn(&listener) == Ok(true)).then_some(listener))
 }
