@@ -65,8 +65,11 @@ fn a_host_file_names_the_host_of_a_rank_that_never_came() {
 
 #[test]
 fn a_script_under_wireup_run_starts_one_program_after_another() {
-    let script = format!("{WIREUP} check --json && {WIREUP} check --json");
-    assert_passed(wireup("run -n 3 -- sh -c").arg(script).finish(), 2, 3, "WIREUP_RANK");
+    // Both use one address, so the first root has to be gone before the second program looks for its own.
+    let folder = tempfile::tempdir().unwrap();
+    let gone = "{ [ $WIREUP_RANK != 0 ] || touch gone; until [ -e gone ]; do sleep 0.05; done; }";
+    let script = format!("{WIREUP} check --json && {gone} && {WIREUP} check --json");
+    assert_passed(wireup("run -n 3 -- sh -c").arg(script).current_dir(&folder).finish(), 2, 3, "WIREUP_RANK");
 }
 
 #[test]
