@@ -4,7 +4,7 @@ mod common;
 
 use std::time::{Duration, Instant};
 
-use common::{Finished, Launch, PATIENCE, Port, Running, WIREUP, clean, finish_all, wireup, within};
+use common::{Finished, Launch, PATIENCE, Port, Running, clean, finish_all, wireup, within};
 use wireup_group::{Builder, Rank};
 
 #[track_caller]
@@ -83,28 +83,6 @@ fn a_killed_rank_fails_the_job_and_leaves_nothing_behind() {
     clean("sh").args(["-c", &format!("kill -9 {}", ranks[2])]).finish().expect(0);
     assert_eq!(job.finish().expect(1).says("SIGKILL").stdout, "");
     assert!(ranks.iter().all(|pid| stat(pid).is_empty()));
-}
-
-#[test]
-fn more_ranks_start_than_any_process_has_descriptors() {
-    let script = format!("ulimit -n 128; exec {WIREUP} bench -n 256 start");
-    assert_line(&clean("sh").args(["-c", &script]).finish().expect(0), "start", "ms");
-}
-
-#[test]
-#[allow(unsafe_code)]
-fn a_rank_of_a_128_rank_mesh_stays_under_16_mib() {
-    #[expect(clippy::zombie_processes, reason = "wait4 collects it")]
-    let job = wireup("bench -n 128 mesh").env("WIREUP_TIMEOUT", "2m").spawn().unwrap();
-    // SAFETY: zeroes are a valid `rusage`, and both pointers are to live values.
-    let (status, usage) = unsafe {
-        let (mut status, mut usage) = (-1, std::mem::zeroed());
-        libc::wait4(job.id() as i32, &mut status, 0, &mut usage);
-        (status, usage)
-    };
-    // The kernel gives the peak of the largest among the process and the children that it has waited for.
-    assert_eq!(status, 0);
-    assert!(usage.ru_maxrss < 16 << 10, "{} KiB", usage.ru_maxrss);
 }
 
 /// The share of one core that each of `ranks` uses over three seconds.

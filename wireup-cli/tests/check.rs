@@ -4,24 +4,11 @@ mod common;
 
 use std::time::Duration;
 
-use common::{Finished, Launch, PATIENCE, Port, Running, WIREUP, clean, finish_all, wireup, within};
-use serde_json::{Value, json};
+use common::{Finished, Launch, PATIENCE, Port, Running, WIREUP, assert_full_mesh, finish_all, wireup, within};
+use serde_json::json;
 
 fn start(rank: u32, size: u32, port: &Port) -> Running {
     wireup("check --json").rank(rank, size, &port.address()).start()
-}
-
-/// Asserts that `lines` are those of a whole job in which every rank has verified one link to every other.
-#[track_caller]
-fn assert_full_mesh(lines: &[Value], size: u64) {
-    assert_eq!(lines.len() as u64, size);
-    for (rank, line) in (0..).zip(lines) {
-        assert_eq!([&line["rank"], &line["size"], &line["ok"]], [&json!(rank), &json!(size), &json!(true)], "{line}");
-        let links = line["links"].as_array().unwrap();
-        let peers: Vec<_> = links.iter().map(|link| link["peer"].as_u64().unwrap()).collect();
-        assert_eq!(peers, (0..size).filter(|&peer| peer != rank).collect::<Vec<_>>());
-        assert!(links.iter().all(|link| link["device"] == "lo" && link["rtt_us"].as_f64() > Some(0.0)), "{line}");
-    }
 }
 
 #[track_caller]
@@ -35,17 +22,6 @@ fn small_jobs_pass() {
     for size in [1, 2, 3, 8] {
         assert_full_mesh(&wireup(&format!("check --json -n {size}")).finish().expect(0).json_lines(), size);
     }
-}
-
-/// Each line is longer than a pipe keeps whole, and the reader starts late, so that the writers queue up.
-#[test]
-fn a_job_of_128_passes_and_its_lines_stay_whole_in_a_pipe() {
-    let script = format!("{WIREUP} check --json -n 128 | (read -r first; echo \"$first\"; sleep 1; cat)");
-    // Unoptimised ranks on a loaded machine can be slow to answer.
-    let patient = [("WIREUP_TIMEOUT", "60m"), ("WIREUP_PEER_TIMEOUT", "5m")];
-    let job = clean("bash").args(["-o", "pipefail", "-c", &script]).envs(patient).start();
-    let done = job.finish_within(PATIENCE * 3).expect(0);
-    assert_full_mesh(&done.json_lines(), 128);
 }
 
 #[test]

@@ -83,7 +83,7 @@ impl Findings {
     pub fn exchange(&mut self, session: &mut Session<'_>, patience: Duration) -> Result<(), Error> {
         let group = session.group;
         let deadline = session.after(0.6);
-        let patience = patience.min(deadline.saturating_duration_since(Instant::now()) / 2);
+        let patience = patience.min(deadline.saturating_duration_since(Instant::now()) * 3 / 4);
         let mut peers = session.peers();
         let (mut rails, mut probes, mut free) = (Vec::new(), Vec::<Probe>::new(), Vec::<Buffer>::new());
         let ended = session.wait(deadline, |session| {

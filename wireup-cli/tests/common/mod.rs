@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 #[allow(unused_imports)]
 pub use hosts::Hosts;
-use serde_json::Value;
+use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
@@ -180,6 +180,19 @@ impl Finished {
         let mut lines = self.json_lines();
         assert_eq!(lines.len(), 1, "stdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
         lines.remove(0)
+    }
+}
+
+/// Asserts that `lines` are those of a whole job in which every rank has verified one link to every other.
+#[track_caller]
+pub fn assert_full_mesh(lines: &[Value], size: u64) {
+    assert_eq!(lines.len() as u64, size);
+    for (rank, line) in (0..).zip(lines) {
+        assert_eq!([&line["rank"], &line["size"], &line["ok"]], [&json!(rank), &json!(size), &json!(true)], "{line}");
+        let links = line["links"].as_array().unwrap();
+        let peers: Vec<_> = links.iter().map(|link| link["peer"].as_u64().unwrap()).collect();
+        assert_eq!(peers, (0..size).filter(|&peer| peer != rank).collect::<Vec<_>>());
+        assert!(links.iter().all(|link| link["device"] == "lo" && link["rtt_us"].as_f64() > Some(0.0)), "{line}");
     }
 }
 
