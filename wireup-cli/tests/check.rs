@@ -199,7 +199,7 @@ fn a_stopped_rank_alone_is_blamed() {
 fn a_rank_that_is_killed_in_mid_check_alone_is_blamed() {
     let port = Port::reserve();
     let (others, victim) = job_with_a_stopped_rank(&port, "10m");
-    assert!(within(PATIENCE, || others[0].stderr().contains("connecting, waiting for 2")), "{}", others[0].stderr());
+    assert!(within(PATIENCE, || others[0].stderr().contains(", waiting for 2\n")), "{}", others[0].stderr());
     drop(victim);
     assert_all_blame_rank_2(others);
 }

@@ -129,12 +129,15 @@ impl Supervisor {
 
     fn ended(&mut self, pid: Pid, status: ExitStatus, unexplained: impl Fn(Exit) -> bool) {
         let Some(rank) = self.ranks.remove(&pid) else { return };
-        if status.success() || self.first_failure.is_some() {
+        if status.success() {
             return;
         }
         let exit = Exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
-        self.first_failure = Some(exit);
-        if !self.interrupted && unexplained(exit) {
+        // A killed rank's sockets close before it has ended, so a peer that noticed can be the first to exit.
+        let is_news = self.first_failure.is_none() || status.signal().is_some();
+        let is_unprompted = matches!(self.stage, Stage::Running | Stage::Reporting { .. });
+        self.first_failure.get_or_insert(exit);
+        if is_news && is_unprompted && unexplained(exit) {
             output::error(format_args!("rank {rank} (pid {pid}) ended with {status}"));
         }
         if self.stage == Stage::Running {
