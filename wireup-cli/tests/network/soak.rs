@@ -78,7 +78,7 @@ fn flapping_rails_lose_nothing_and_leak_nothing() {
     for number in (0..).take_while(|_| began.elapsed() < length) {
         // Some outages are over before they are noticed, and some rails are cut again before they are back.
         let (cut, mend) = flap(number);
-        for (script, millis) in [(cut, [1500, 100, 700, 2500, 300]), (mend, [200, 800, 50, 400, 2000])] {
+        for (script, millis) in [(cut, [2500, 100, 700, 1500, 300]), (mend, [200, 800, 50, 400, 2000])] {
             hosts.switch_sh(&script);
             std::thread::sleep(Duration::from_millis(millis[number as usize % 5]));
             assert!(
