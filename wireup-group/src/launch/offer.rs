@@ -25,7 +25,11 @@ pub(crate) struct RootOffer {
 }
 
 impl RootOffer {
-    pub(super) fn new(addresses: Vec<SocketAddr>) -> RootOffer {
+    /// Loopback is offered only if there is nothing else: on another host it would lead to a stranger (A1).
+    pub(super) fn new(mut addresses: Vec<SocketAddr>) -> RootOffer {
+        if addresses.iter().any(|address| !address.ip().is_loopback()) {
+            addresses.retain(|address| !address.ip().is_loopback());
+        }
         RootOffer { addresses, secret: None, attempt: None, warning: None, server: None }
     }
 

@@ -30,6 +30,13 @@ fn broken_and_boundless_node_lists_are_refused() {
     }
 }
 
+#[test]
+fn a1_loopback_is_offered_only_when_there_is_nothing_else() {
+    let [lo, lo6, nic] = ["127.0.0.1:1", "[::1]:2", "10.0.0.1:3"].map(|address| address.parse().unwrap());
+    assert_eq!(RootOffer::new(vec![lo, nic, lo6]).encode(), "wireup1,,,10.0.0.1:3");
+    assert_eq!(RootOffer::new(vec![lo, lo6]).addresses, [lo, lo6]);
+}
+
 const VARIABLES: &str = "(WIREUP_(RANK|SIZE|ROOT|ROOT_FD|TIMEOUT|RDMA_DEVICES|LISTEN_PORTS|.{0,3})|RANK|WORLD_SIZE|\
     MASTER_(ADDR|PORT)|PMI_(RANK|SIZE|FD)|PMIX_RANK|TORCHELASTIC_(RUN_ID|USE_AGENT_STORE)|\
     SLURM_(GTIDS|DISTRIBUTION|DIST_PLANESIZE|STEP_TASKS_PER_NODE|STEP_NODELIST|STEP_ID))";
