@@ -1,7 +1,5 @@
 //! Development tasks of the wireup workspace: `cargo xtask --help`.
 
-#![allow(dead_code)]
-
 mod bench;
 mod build;
 mod conda;

@@ -9,7 +9,7 @@ use crate::report::all;
 use crate::shell::{self, cargo, root, run};
 
 pub fn rustfmt() -> Result<()> {
-    run(&mut cargo("fmt --all --check"))
+    all(["fmt --all --check", "fmt --check --manifest-path fuzz/Cargo.toml"].map(|words| run(&mut cargo(words))))
 }
 
 pub fn shellcheck() -> Result<()> {
@@ -22,7 +22,9 @@ pub fn shellcheck() -> Result<()> {
 }
 
 pub fn clippy() -> Result<()> {
-    run(&mut cargo("clippy --workspace --all-targets --all-features --keep-going -- --deny warnings"))
+    let everything = "clippy --workspace --all-targets --all-features --keep-going -- --deny warnings";
+    let faulty_variants = "clippy --package wireup-sim --features tools -- --deny warnings --cfg wireup_faults";
+    all([everything, faulty_variants].map(|words| run(&mut cargo(words))))
 }
 
 /// Each package by itself, with no feature and with each one alone: the whole workspace hides a missing `cfg`.

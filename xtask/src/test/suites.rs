@@ -27,6 +27,8 @@ pub fn tests(report: &mut Report) -> Result<()> {
     all(in_order(&built.0, Kind::Test).map(|test| {
         let mut command = shell::isolated_within(LIMIT_SECONDS, &test.path);
         command.args((!needs_device(test)).then_some("--include-ignored"));
+        // These mostly wait for timers, so more can run at once than there are cores.
+        command.args((test.name == "network").then_some("--test-threads=4"));
         command.args(ON_REQUEST.iter().flat_map(|(name, _)| ["--skip", name]));
         run_in_package(test, &mut command)
     }))
