@@ -121,7 +121,7 @@ fn links_work_again_after_one_end_alone_has_closed_the_shared_endpoint() {
             a.transport.send_bulk(ab, 1, &payload).unwrap();
             a.transport.abort(ab);
             a.run_for(Duration::from_millis(150));
-            a.poll();
+            (0..8).for_each(|_| a.poll());
             let place = payload.as_ptr();
             let payload = Vec::from(payload);
             assert_eq!(payload.as_ptr(), place, "{path}: the transport still shares the payload");
