@@ -113,7 +113,12 @@ fn links_work_again_after_one_end_alone_has_closed_the_shared_endpoint() {
     for path in ["tcp", "sm"] {
         let (mut a, mut b) = pair(path);
         for round in 0..4 {
-            let (ab, ba) = if round % 2 == 0 { link(&mut a, &mut b) } else { (|(x, y)| (y, x))(link(&mut b, &mut a)) };
+            let (ab, ba) = if round % 2 == 0 {
+                link(&mut a, &mut b)
+            } else {
+                let (ba, ab) = link(&mut b, &mut a);
+                (ab, ba)
+            };
             assert_carries(&mut a, &mut b, ab);
             assert_carries(&mut b, &mut a, ba);
             // Only closing the endpoint takes this back from UCX.
