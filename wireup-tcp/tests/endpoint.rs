@@ -8,7 +8,6 @@ use common::endpoints::{Tcp, config, connect, endpoint, endpoint_with, receive, 
 use common::tap::Tap;
 use common::{Raw, until};
 use wireup_core::{Address, Endpoint, Error, ErrorKind, MAX_ADDRESS_BYTES, Secret, Tag, Transport};
-use wireup_tcp::TcpTransport;
 
 const TAG: Tag = Tag(1);
 
@@ -94,7 +93,7 @@ fn a_version_out_of_range_is_refused_with_both_ranges() {
             packet[6..10].copy_from_slice(&[7, 0, 9, 0]);
         }
     };
-    let dialler = Endpoint::new(Tap(TcpTransport::loopback().unwrap(), from_the_future), config(|_| ())).unwrap();
+    let dialler = Endpoint::new(Tap::new(from_the_future), config(|_| ())).unwrap();
     let error = refusal(dialler, &mut endpoint());
     assert!(error.message().contains("7 to 9") && error.message().contains("1 to 1"), "{error}");
 }
@@ -103,7 +102,7 @@ fn a_version_out_of_range_is_refused_with_both_ranges() {
 fn a_recorded_handshake_holds_no_secret_and_cannot_be_replayed() {
     const SECRET: &[u8] = b"correct horse battery staple";
     let recorded = RefCell::new(Vec::new());
-    let tap = Tap(TcpTransport::loopback().unwrap(), |packet: &mut Vec<u8>| recorded.borrow_mut().push(packet.clone()));
+    let tap = Tap::new(|packet: &mut Vec<u8>| recorded.borrow_mut().push(packet.clone()));
     let mut a = Endpoint::new(tap, config(|c| c.secret = Some(Secret::new(SECRET)))).unwrap();
     let mut b = endpoint_with(|c| c.secret = Some(Secret::new(SECRET)));
     let listener = b.listen().unwrap();

@@ -6,9 +6,10 @@ mod common;
 use std::net::TcpListener;
 
 use common::endpoints::{Tcp, connect, endpoint, receive, wait_for};
+use common::tap::Tap;
 use common::until;
 use wireup_core::internal::{Job, JobConfig, JobEvent, Lane};
-use wireup_core::{Completion, InterfaceFilter, MAX_HEADER_BYTES, Rank, Tag};
+use wireup_core::{Completion, Config, Endpoint, InterfaceFilter, MAX_HEADER_BYTES, Rank, Tag};
 use wireup_tcp::TcpTransport;
 
 const TAG: Tag = Tag(1);
@@ -23,7 +24,7 @@ fn run_alone(end: &mut Tcp) {
 fn an_end_that_stops_polling_once_it_has_its_connection_strands_nobody() {
     // Each end stops for good the moment it has a connection, under every schedule of the first steps.
     for schedule in 0..256u32 {
-        let (mut a, mut b) = (endpoint(), endpoint());
+        let (mut a, mut b) = (Endpoint::new(Tap::new(|_| ()), Config::default()).unwrap(), endpoint());
         let (listener, address) = b.listen().unwrap();
         let ab = a.connect(&address).unwrap();
         let (mut connected, mut accepted, mut step) = (false, false, 0u32);
@@ -49,7 +50,10 @@ fn job(size: u32) -> Vec<Job<TcpTransport>> {
     let rank = |rank| {
         let builder = TcpTransport::builder().interfaces(InterfaceFilter::loopback());
         let transport = listener.take().into_iter().fold(builder, |builder, root| builder.also_listen(root)).build();
-        let mut job = Job::new(transport.unwrap(), None, JobConfig::new(Some(Rank(rank)), size)).unwrap();
+        let mut config = JobConfig::new(Some(Rank(rank)), size);
+        // Later joiners are then sent on to a parent, so their joining takes two steps.
+        config.fanout = 2;
+        let mut job = Job::new(transport.unwrap(), None, config).unwrap();
         job.set_root(vec![root.clone()]);
         job
     };
@@ -70,15 +74,15 @@ fn deliver(jobs: &mut [Job<TcpTransport>], from: usize, to: usize, first_rank: u
 #[test]
 fn a_rank_that_stalls_part_way_through_joining_is_in_no_roster_or_wholly_in_it() {
     for steps in 0..8 {
-        let mut jobs = job(4);
+        let mut jobs = job(6);
         for step in 0..steps + 100 {
-            let running = if step < steps { 4 } else { 3 };
+            let running = if step < steps { 6 } else { 5 };
             jobs[..running].iter_mut().for_each(Job::poll);
         }
-        for job in &mut jobs[..3] {
+        for job in &mut jobs[..5] {
             if job.poll_join().unwrap() {
-                assert!(steps > 1, "a roster was sealed before rank 3 could have joined");
-                assert!((0..4).all(|rank| job.member(Rank(rank)).is_some()));
+                assert!(steps > 1, "a roster was sealed before rank 5 could have joined");
+                assert!((0..6).all(|rank| job.member(Rank(rank)).is_some()));
             }
         }
         until("the roster", || {
@@ -86,10 +90,10 @@ fn a_rank_that_stalls_part_way_through_joining_is_in_no_roster_or_wholly_in_it()
             jobs.iter_mut().all(|job| job.poll_join().unwrap())
         });
         assert!(jobs.iter().all(|job| job.epoch() == jobs[0].epoch()));
-        // The root is not polled from here on, so the roster alone must lead to the slow rank.
-        for from in 0..2 {
-            jobs[1 + from].post_send(Lane::User, Rank(3), TAG, &[], b"hello"[..].into());
-            deliver(&mut jobs[1..], from, 2, 1);
+        // The root is not polled from here on, and ranks 2 and 3 have only the roster to lead them to the slow rank.
+        for from in 0..4 {
+            jobs[1 + from].post_send(Lane::User, Rank(5), TAG, &[], b"hello"[..].into());
+            deliver(&mut jobs[1..], from, 4, 1);
         }
     }
 }

@@ -7,12 +7,20 @@ use wireup_core::transport::{Full, LinkError, LinkId, Sink, TransportInfo};
 use wireup_core::{Error, Payload, Time, Transport};
 use wireup_tcp::TcpTransport;
 
-pub struct Tap<F>(pub TcpTransport, pub F);
+/// Like UCX, it moves nothing until it is next polled. The last field holds the links that wait for that.
+pub struct Tap<F>(TcpTransport, F, Vec<LinkId>);
+
+impl<F: FnMut(&mut Vec<u8>)> Tap<F> {
+    pub fn new(hook: F) -> Tap<F> {
+        Tap(TcpTransport::loopback().unwrap(), hook, Vec::new())
+    }
+}
 
 impl<F: FnMut(&mut Vec<u8>)> Transport for Tap<F> {
     fn send(&mut self, link: LinkId, parts: &[&[u8]]) -> Result<(), Full> {
         let mut packet = parts.concat();
         (self.1)(&mut packet);
+        self.2.push(link);
         self.0.send(link, &[&packet])
     }
     fn info(&self) -> &TransportInfo {
@@ -31,7 +39,7 @@ impl<F: FnMut(&mut Vec<u8>)> Transport for Tap<F> {
         self.0.send_bulk(link, label, payload)
     }
     fn flush(&mut self, link: LinkId) -> bool {
-        self.0.flush(link)
+        !self.2.contains(&link) && self.0.flush(link)
     }
     fn close(&mut self, link: LinkId) {
         self.0.close(link);
@@ -40,6 +48,10 @@ impl<F: FnMut(&mut Vec<u8>)> Transport for Tap<F> {
         self.0.abort(link);
     }
     fn poll(&mut self, sink: &mut dyn Sink) {
+        for link in self.2.drain(..) {
+            self.0.flush(link);
+            sink.writable(link);
+        }
         self.0.poll(sink);
     }
     fn prepare_wait(&mut self) -> Option<Duration> {
