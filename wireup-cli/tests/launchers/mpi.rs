@@ -9,6 +9,8 @@ use crate::{assert_named, assert_passed, check_without, groups};
 
 const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none";
 const MPIEXEC: &str = "mpiexec.mpich -launcher fork";
+/// Otherwise `mpirun` ends the job when a rank exits without having used and finalised PMIx.
+const TOLERANT: &str = "OMPI_MCA_orte_allowed_exit_without_sync=1";
 const BOTH: [(&str, &str, &str); 2] = [(MPIRUN, "mpirun (PMIx)", "PMIX_RANK"), (MPIEXEC, "mpiexec (PMI)", "PMI_RANK")];
 
 /// The words of `line` in a pid namespace that has its own `/proc`, and leaves nothing behind. `then` follows them.
@@ -38,7 +40,10 @@ fn a_rank_that_never_comes_is_named() {
     let hosts = Hosts::new(1, 1);
     let cases = BOTH.into_iter().flat_map(|launcher| [(launcher, 0), (launcher, 2)]);
     let start = |((launcher, _, variable), absent)| {
-        (absent, launch(&hosts, &format!("{launcher} -n 3 sh -c")).arg(check_without(variable, absent)).start())
+        (
+            absent,
+            launch(&hosts, &format!("{TOLERANT} {launcher} -n 3 sh -c")).arg(check_without(variable, absent)).start(),
+        )
     };
     for (absent, job) in cases.map(start).collect::<Vec<_>>() {
         assert_named(job.finish(), 3, absent, &format!("rank {absent} did not join"));
@@ -78,7 +83,7 @@ fn a_pmi_server_that_is_not_recognised_is_used_through_its_barrier() {
 #[test]
 #[ignore = "needs root and Open MPI"]
 fn a_missing_libpmix_is_explained() {
-    let line = format!("WIREUP_PMIX_LIBRARY=/nowhere/libpmix.so {MPIRUN} -n 2 sh -c");
+    let line = format!("WIREUP_PMIX_LIBRARY=/nowhere/libpmix.so {TOLERANT} {MPIRUN} -n 2 sh -c");
     let hosts = Hosts::new(1, 1);
     launch(&hosts, &line).arg(check_without("PMIX_RANK", 0)).finish().says("libpmix cannot be loaded (/nowhere/");
 }
