@@ -164,6 +164,8 @@ impl Findings {
                 self.links.push(Proven { peer, info, rtt: None, rate: None });
             }
             _ if self.has_failed(session, peer) => {}
+            // A fallback rail is dropped, through no fault, once the devices' first choices are ready.
+            None if !before.expected => {}
             now => {
                 let cause = now.and_then(|info| info.problem).map(|problem| format!(" ({problem})"));
                 self.bad_rail(peer, &before, &large_message(&format!("cross it{}", cause.unwrap_or_default())));

@@ -64,8 +64,13 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         // Each UCX worker registers tens of megabytes, which takes the guest seconds.
         if args.transport == Transport::Verbs || !guest || args.slow {
             plan.settings.push(format!("WIREUP_TEST_TRANSPORT={transport}"));
+            // They expect one rail between two ranks.
+            let device = args.device.clone().or_else(|| super::devices().into_iter().min().filter(|_| !guest));
+            let device = device.unwrap_or_else(|| "rxe0".to_owned());
+            let port = if device.contains(':') { "" } else { ":1" };
+            plan.settings.push(format!("WIREUP_RDMA_DEVICES={device}{port}"));
             plan.test("group", built.test("wireup-group", "group")?, &filters);
-            plan.settings.pop();
+            plan.settings.truncate(plan.settings.len() - 2);
         }
     }
 
