@@ -51,6 +51,11 @@ fn handshake() -> Vec<Scenario> {
         Scenario::new("handshake/both-dial", I7, exchange(ONE_RAIL)).faults(2, &[Reset]).within_ms(3000),
         Scenario::new("handshake/both-dial-late", I7, both_rails()).delays(2, 1000).within_ms(3000),
         Scenario::new("handshake/both-dial-ranks", I7, group(ONE_RAIL, greet)).delays(1, 1100).within_ms(5000),
+        Scenario::new("handshake/ranks-lose-links", I7, group(TWO_RAILS, greet))
+            .faults(1, &[Reset])
+            .delays(1, 1100)
+            .detours(1)
+            .within_ms(5000),
         Scenario::new("handshake/late-dial", I7, exchange(ONE_RAIL))
             .faults(1, &[Reset])
             .delays(1, 15_000)
@@ -156,6 +161,7 @@ fn rendezvous() -> Vec<Scenario> {
         Scenario::new("rendezvous/duplicate-root", I4, with(tree(3, 2), at_any_step, twin(0, 3, 2))).within_ms(2000),
         Scenario::new("rendezvous/dead-chain", I9, tree(4, 1)).faults(1, &[Kill(1)]).within_ms(2000),
         Scenario::new("rendezvous/dead-tree", I9, tree(4, 2)).faults(1, &[Kill(1)]).within_ms(2000),
+        Scenario::new("rendezvous/dead-middle", I9, tree(4, 1)).faults(2, &[Kill(1), Kill(2)]).within_ms(2000),
         Scenario::new("rendezvous/dead-root", I9, tree(4, 2)).faults(1, &[Kill(0)]).within_ms(2000),
         Scenario::new(
             "rendezvous/restarted",
@@ -181,6 +187,9 @@ fn groups() -> Vec<Scenario> {
     };
     let aborts = |me: u8| if me == 2 { vec![Abort] } else { vec![Barrier, Close] };
     let barriers = |_| vec![Pause, Barrier, Barrier, Close];
+    let parting = |me: u8| {
+        if me == 1 { vec![Lend(0, PULLED), Close] } else { vec![Pause, Recv(1, PULLED), RecvNothing(1), Wait, Close] }
+    };
     let anyone = [Kill(0), Kill(1), Kill(2)];
     vec![
         Scenario::new("group/two-ranks", I10, group(two, |_| vec![Barrier, Close]))
@@ -215,6 +224,16 @@ fn groups() -> Vec<Scenario> {
             .faults(1, &[Freeze(1)])
             .detours(1)
             .within_ms(22_000),
+        Scenario::new("group/cut-rail", I6, group(Setup { rails: 2, ..THREE }, barriers))
+            .warm()
+            .faults(1, &[Cut])
+            .detours(1)
+            .within_ms(22_000),
+        Scenario::new("group/late-news", I10, group(chain, ring)).delays(1, 2000).detours(1).within_ms(8000),
+        Scenario::new("group/lone-sender", I10, group(Setup { heartbeats: false, pace: Pace::Lazy, ..two }, parting))
+            .faults(1, &[Reset])
+            .detours(2)
+            .within_ms(8000),
         Scenario::new("group/abort", I9, group(chain, aborts)).detours(3).within_ms(3000),
         Scenario::new("group/isolate", I9, group(Setup { policy: FailurePolicy::Isolate, ..THREE }, isolated))
             .warm()
