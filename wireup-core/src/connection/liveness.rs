@@ -91,7 +91,8 @@ impl Connection {
         if let Some(closing) = &self.closing {
             consider(closing.deadline, Verdict::Undelivered);
             if let Some((_, at)) = closing.said.filter(|_| self.outbox.is_delivered()) {
-                consider(at + LINGER, Verdict::Closed);
+                // A peer that answers on another rail gets longer, so that the close record can move to that rail.
+                consider(self.heard_at.clamp(at, at + LINGER) + LINGER, Verdict::Closed);
             }
         }
         fate

@@ -140,6 +140,7 @@ impl Rendezvous {
                 let joiner = &mut self.joiner;
                 (joiner.uplink, joiner.refused_since) = (Uplink::Below(channel, above), None);
                 (joiner.orphaned_until, joiner.root_lost) = (Time::NEVER, false);
+                joiner.problem.clear();
                 joiner.unreported =
                     joiner.subtree.iter().map(|(&rank, &(ticket, presence))| (rank, ticket, presence)).collect();
             }
@@ -215,9 +216,12 @@ impl Rendezvous {
         let (root, joiner) = (describe_ranks(&Rank::ROOT.into(), |rank| self.host_of(rank)), &self.joiner);
         let (at, timeout) = (&self.config.root_label, self.config.timeout);
         let why = if joiner.problem.is_empty() { "it has not answered" } else { &joiner.problem };
+        // A parent that died just before the deadline says nothing of the root.
+        let root_tried =
+            joiner.avoid == Some(Rank::ROOT) || !joiner.problem.is_empty() || joiner.orphaned_until <= self.deadline;
         let error = match (self.missing.clone().filter(|missing| !missing.is_empty()), &joiner.uplink) {
             _ if joiner.refused_since.is_some() => self.refused_error(why),
-            _ if joiner.root_lost => {
+            _ if joiner.root_lost && root_tried => {
                 let text = format!("{root}, the root at {at}, went away during start-up: {why}");
                 return self.fail(Error::new(ErrorKind::PeerFailed, Phase::Join, text).blaming(Rank::ROOT));
             }

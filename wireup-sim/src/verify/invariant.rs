@@ -93,7 +93,9 @@ fn check_error(scenario: &Scenario, world: &World, who: &str, view: &View) -> Re
     // No protocol can acknowledge its own last message. If that is lost, a close cannot know that all was delivered,
     // and says so. That it was delivered is still demanded of the receiver's program.
     let exited = |rank: Rank| world.nodes[rank.index()].life == Life::Exited;
-    let unsure = view.failed_in_close && world.faults > 0 && scenario.faults.contains(&Fault::Reset);
+    let unsure = view.failed_in_close
+        && world.faults > 0
+        && scenario.faults.iter().any(|fault| matches!(fault, Fault::Reset | Fault::Cut));
     if unsure && (error.kind() == ErrorKind::PeerLeft || error.blamed().iter().all(exited)) {
         return Ok(());
     }

@@ -132,6 +132,10 @@ fn closing() -> Vec<Scenario> {
         .warm()
         .faults(1, &[Cut])
         .within_ms(5000),
+        Scenario::new("close/cut-goodbye", I10, pair(TWO_RAILS, &[Rails(2), Pause, Close], &[RecvNothing(0), Wait]))
+            .warm()
+            .faults(1, &[Cut])
+            .within_ms(12_000),
         Scenario::new("close/both", I10, both).warm().batches().delays(1, 1000).within_ms(3000),
         Scenario::new("close/dead-peer", I10, doomed).faults(1, &[Kill(1), Freeze(1)]).within_ms(21_000),
     ]
