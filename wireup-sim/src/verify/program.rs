@@ -135,6 +135,10 @@ impl Program {
     fn fail(&mut self, error: Error) {
         if self.view.error.is_none() {
             self.stack.wire().note(format!("gets an error: {error}"));
+            // As in `wireup-group`, a collective that fails takes the group with it.
+            if self.view.entered > self.view.passed && self.stack.group().failure().is_none() {
+                self.stack.group().fail(error.clone());
+            }
             self.begun &= self.calls.get(self.next) == Some(&Call::Close);
             self.view.failed_in_close = self.begun;
             self.view.error = Some(error);
