@@ -24,7 +24,7 @@ pub struct Args {
     /// What to test.
     #[arg(long, value_enum, default_value_t)]
     transport: Transport,
-    /// Use only this RDMA device, written NAME[:PORT].
+    /// Use only this RDMA device, written `NAME[:PORT]`.
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// Also run jobs across machines, started by this command, such as "srun -N2 -n2". They must share this checkout.
