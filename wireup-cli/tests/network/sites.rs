@@ -231,8 +231,9 @@ fn loopback_is_down() {
 #[ignore = "needs root"]
 fn no_privileges_and_no_proc_or_sys() {
     let hosts = Hosts::new(2, 2);
+    // A build with UCX loads that library, which then complains of the missing boot id, by default on standard output.
     let script = format!(
-        "mount -t tmpfs none /proc; mount -t tmpfs none /sys
+        "mount -t tmpfs none /proc; mount -t tmpfs none /sys; export UCX_LOG_FILE=stderr
          exec setpriv --bounding-set=-all --inh-caps=-all '{WIREUP}' check --json"
     );
     let reports = check_with(Hosts::ROOT, [0, 0, 1].map(|host| wireup_after(&hosts, host, &script, "")));
