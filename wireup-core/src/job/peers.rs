@@ -336,7 +336,7 @@ impl<T: Transport> Job<T> {
         }
     }
 
-    /// Whether a rank that was not there to be dialled may have passed a later collective and closed (R5).
+    /// Whether a rank that was not there to be dialled may have passed a later collective and closed.
     ///
     /// A closing rank can no longer hear that news. If the other has died instead, its own neighbours report it.
     pub(super) fn may_have_finished(&self, rank: Rank) -> bool {
