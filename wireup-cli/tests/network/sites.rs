@@ -112,6 +112,9 @@ fn two_nics_in_one_subnet_both_send() {
 fn two_nics_in_one_ipv6_subnet_both_send() {
     let hosts = one_subnet("net.ipv4.conf.all.arp_ignore=0");
     on_each(&hosts, 2, "for r in 0 1; do ip -4 addr flush rail$r; ip addr add fd00::$r:$n/64 dev rail$r nodad; done");
+    // The kernel brings IPv6 up on a new link after a delay, and loses neighbour solicitations until then.
+    let ready = "[ $(ip -6 -o addr show scope link -tentative | grep -c ' rail') = 2 ]";
+    on_each(&hosts, 2, &format!("for _ in $(seq 300); do {ready} && exit; sleep 0.1; done; exit 1"));
     assert_striped(&hosts, "[fd00::1]:29500", 0, 1);
     assert_striped(&hosts, "[fd00::2]:29500", 1, 0);
 }
