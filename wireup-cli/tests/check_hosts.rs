@@ -64,6 +64,10 @@ fn a_dead_interface_is_one_warning_and_fails_only_when_strict() {
 fn a_rail_that_drops_only_large_packets_is_found() {
     let hosts = Hosts::new(3, 2);
     hosts.switch_sh("ip link set h1r1 mtu 1200");
+    // A bridge lets offloaded segments through at any size, as no real switch would.
+    for host in 0..3 {
+        hosts.sh(host, "ip link set rail1 gso_max_segs 1");
+    }
     let ranks = job(&hosts, &[0, 1, 2], "check --strict", "20s");
     let failures = findings(&ranks[0].stdout, "FAILED: ");
     assert_eq!(failures.len(), 1, "{}", ranks[0].stdout);
