@@ -7,7 +7,7 @@
 use bytes::Bytes;
 
 use crate::advert::{Advert, Identity, Incarnation};
-use crate::wire::{Decoded, Malformed, Put, Reader};
+use crate::wire::{Decoded, MAX_NAME_BYTES, Malformed, Put, Reader};
 use crate::{Epoch, Rank};
 
 /// The largest group.
@@ -90,6 +90,13 @@ impl Roster {
     /// The entry of `rank`, unless that is out of range or the root wrote nonsense.
     pub fn entry(&self, rank: Rank) -> Option<Entry> {
         Entry::decode(&mut self.reader(rank)?).ok()
+    }
+
+    /// The name of the host of `rank`, unescaped and read in place.
+    pub(crate) fn host(&self, rank: Rank) -> Option<&[u8]> {
+        let mut reader = self.reader(rank)?;
+        let (_incarnation, _pid) = (reader.u64().ok()?, reader.u32().ok()?);
+        reader.short(MAX_NAME_BYTES).ok()
     }
 
     /// The incarnation of `rank`, which is cheaper than its entry.

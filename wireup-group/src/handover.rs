@@ -15,6 +15,8 @@ use super::sync::{Condvar, Mutex, MutexGuard, yield_now};
 pub const FAST_TICK: Duration = Duration::from_millis(1);
 /// How often it looks in otherwise.
 const SLOW_TICK: Duration = Duration::from_millis(20);
+/// How long it stays parked if no driver leaves.
+const PARKED: Duration = Duration::from_secs(60);
 /// How many fast ticks follow the last time that work was left behind.
 const FAST_TICKS: u32 = 4;
 /// How many ticks in a row the standby thread gives way to a caller that holds the lock.
@@ -106,6 +108,8 @@ struct State<E> {
     driven: bool,
     driver: Option<Watcher>,
     standby: Option<Watcher>,
+    /// The standby thread has stopped ticking, until the driver leaves.
+    parked: bool,
     queued: u32,
     /// The engine's changes, when waiters were last told or the last of them went to sleep.
     announced: u64,
@@ -139,8 +143,17 @@ impl<E: Engine, B: Bed> Handover<E, B> {
     /// With a `standby_bed`, a thread should call [`stand_by`](Handover::stand_by).
     pub fn new(engine: E, driver_bed: B, standby_bed: Option<B>) -> Handover<E, B> {
         let (announced, spin) = (engine.changes(), Spin::default());
-        let state =
-            State { engine, driven: false, driver: None, standby: None, queued: 0, announced, spin, stopping: false };
+        let state = State {
+            engine,
+            driven: false,
+            driver: None,
+            standby: None,
+            parked: false,
+            queued: 0,
+            announced,
+            spin,
+            stopping: false,
+        };
         Handover {
             state: Mutex::new(state),
             turn: Condvar::new(),
@@ -319,6 +332,13 @@ impl<E: Engine, B: Bed> Handover<E, B> {
                 Err(_) => self.lock(),
             };
             misses = 0;
+            // A caller has slept through a whole tick. Ticking on would load a host that has thousands of ranks.
+            if state.driver.is_some() && !state.stopping {
+                state.parked = true;
+                drop(state);
+                bed.nap(PARKED);
+                continue;
+            }
             while !state.driven && !state.stopping {
                 state.engine.poll();
                 let timeout = state.engine.prepare_wait();
@@ -435,6 +455,9 @@ impl<E: Engine, B: Bed> Handover<E, B> {
         self.settle(&mut state);
         // A queued waiter may time out and never drive, so only one that is driving counts. Each leaves through here.
         if let (Some(bed), false, None) = (&self.standby_bed, state.driven, state.standby) {
+            if std::mem::take(&mut state.parked) {
+                bed.ring();
+            }
             if state.engine.is_awaited() {
                 if self.pace.swap(pace::NOW, SeqCst) != pace::NOW {
                     bed.ring();

@@ -320,9 +320,8 @@ fn resolve(shared: &Arc<Shared>, root: &RootAddress) -> Result<Option<Resolver>,
 fn place(job: &Job, size: u32) -> Result<(Rank, wireup_core::Epoch, u32, u32), Error> {
     let no_roster = || Error::new(ErrorKind::Protocol, Phase::Join, "the join ended without a roster");
     let (rank, epoch) = job.rank().zip(job.epoch()).ok_or_else(no_roster)?;
-    let host = job.member(rank).ok_or_else(no_roster)?.host;
-    let local = (0..size).filter_map(|other| job.member(Rank(other))).filter(|member| member.host == host);
-    let (before, all) = local.fold((0, 0), |(before, all), member| (before + u32::from(member.rank < rank), all + 1));
+    let local = (0..size).map(Rank).filter(|&other| job.share_host(rank, other));
+    let (before, all) = local.fold((0, 0), |(before, all), other| (before + u32::from(other < rank), all + 1));
     Ok((rank, epoch, before, all))
 }
 

@@ -117,7 +117,9 @@ impl Bed for ModelBed {
     }
     fn nap(&self, timeout: Duration) {
         thread::yield_now();
-        self.kernel.until(|wire| std::mem::take(&mut wire.rung[self.index]) || timeout == FAST_TICK || self.slow_ticks);
+        // A nap of a second or more is a parked thread's, which only a ring may end.
+        let expires = timeout == FAST_TICK || (self.slow_ticks && timeout < Duration::from_secs(1));
+        self.kernel.until(|wire| std::mem::take(&mut wire.rung[self.index]) || expires);
     }
     fn ring(&self) {
         self.kernel.change(|wire| wire.rung[self.index] = true);

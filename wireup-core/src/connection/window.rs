@@ -12,8 +12,8 @@ const MAX_BYTES: usize = 16 << 20;
 /// The most pieces asked for on one link. A peer that asks for more breaks the protocol.
 pub(crate) const MAX_PIECES: usize = 512;
 /// Small pieces keep the rails level at the end of a message.
-const MAX_STRIPED_PIECE_BYTES: usize = 128 << 10;
-const STRIPED_QUEUE: Duration = Duration::from_millis(15);
+const MAX_STRIPED_PIECE_BYTES: usize = 64 << 10;
+const STRIPED_QUEUE: Duration = Duration::from_millis(6);
 const LONE_QUEUE: Duration = Duration::from_millis(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -25,6 +25,11 @@ impl<T: Transport> Job<T> {
         Some(Member { rank, host: identity.host, pid: identity.pid })
     }
 
+    /// Whether two ranks give the same host name. It is cheap enough to ask of every rank.
+    pub fn share_host(&self, a: Rank, b: Rank) -> bool {
+        self.membership.as_ref().is_some_and(|membership| membership.roster.host(a) == membership.roster.host(b))
+    }
+
     /// The error that a message to or from `rank` would get now.
     pub fn peer_error(&self, rank: Rank) -> Option<Error> {
         self.error_for(self.side_of(Lane::User), rank)
