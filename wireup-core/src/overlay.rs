@@ -202,8 +202,9 @@ impl Overlay {
         self.known.left.contains(rank) || self.known.failed.contains(rank) || self.vanished.contains(rank)
     }
 
+    /// Each round of gossip wakes every rank, so a larger job has fewer.
     fn pause(&self) -> Duration {
-        Duration::from_millis(25) + Duration::from_micros(5) * self.size
+        Duration::from_millis(25) + Duration::from_micros(100) * self.size.min(5000)
     }
 
     /// Asks for the links that are missing.

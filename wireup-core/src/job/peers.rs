@@ -15,7 +15,7 @@ use crate::matching::{Tier, match_rails};
 use crate::overlay::{FailurePolicy, OverlayAction, news_of};
 use crate::{ConnectionId, Error, ErrorKind, Phase, Rank, RankSet, Transport};
 
-/// How long news that a rank has left may take, before a dial that it refused counts as its failure.
+/// How long news that a rank has left may take in a small group, before a dial that it refused counts as its failure.
 const DOUBT: Duration = Duration::from_millis(500);
 
 /// Why a connection is wanted, which decides what it means if none can be made. Weakest first.
@@ -267,7 +267,8 @@ impl<T: Transport> Job<T> {
             End::Failed(_) if need == Need::Control => {}
             End::Failed(_) => {
                 if need == Need::Traffic && fails_group {
-                    self.doubts.push_back((now + DOUBT, rank, error.clone()));
+                    let slower = Duration::from_millis(2) * self.size.min(5000);
+                    self.doubts.push_back((now + DOUBT + slower, rank, error.clone()));
                 }
                 // A receive is watched over the control side, whichever carries it.
                 let sides = if side == CONTROL { 0..self.sides.len() } else { side..side + 1 };

@@ -36,7 +36,8 @@ pub(super) struct Root {
 
 impl Root {
     pub fn new(config: &RendezvousConfig, now: Time) -> Root {
-        let progress_every = Duration::from_millis(100) + Duration::from_micros(10) * config.claim.size;
+        // Each report wakes every rank, so a larger job gets fewer.
+        let progress_every = Duration::from_millis(100) + Duration::from_micros(250) * config.claim.size.min(4000);
         Root {
             seats: Seats::new(config.claim.entry.clone(), config.claim.size, config.fanout),
             contests: BTreeMap::new(),
