@@ -192,3 +192,19 @@ fn a_peer_killed_during_wire_up_when_idle_or_in_mid_rendezvous_is_named() {
         assert!(killed.elapsed() < 2 * PEER_TIMEOUT, "{part}: closing took {:?}", killed.elapsed());
     }
 }
+
+#[test]
+#[ignore = "needs UCX, in a network namespace"]
+fn s4_ranks_that_disagree_on_the_transport_fail_at_once_with_both_values() {
+    let port = Port::reserve();
+    let ranks = [(0, "tcp"), (1, "ucx")].map(|(rank, transport)| {
+        let mut command = wireup("check --json");
+        over(&mut command, "tcp").env("WIREUP_TRANSPORT", transport).rank(rank, 2, &port.address()).start()
+    });
+    for done in finish_all(ranks) {
+        let line = done.expect(1).json();
+        let error = line["error"].as_str().unwrap();
+        assert!(["has tcp", "has ucx", "WIREUP_TRANSPORT"].iter().all(|part| error.contains(part)), "{line}");
+        assert_eq!(line["code"], "conflict");
+    }
+}
