@@ -35,13 +35,12 @@ impl Post {
 fn run(mut post: Post) -> Result<(), Error> {
     let rank = post.rank;
 
-    // Of the ranks that are awaited, the last is the one to hear from first: children come before their parent.
     let mut broadcast = Broadcast::new(rank, SIZE, 3, format!("hello from {rank}"))?;
     loop {
         while let Some(message) = broadcast.poll_message() {
             post.send("broadcast", message.to, message.bytes);
         }
-        let Some(from) = broadcast.awaited().last() else { break };
+        let Some(from) = broadcast.awaited().next() else { break };
         broadcast.handle_message(from, post.recv("broadcast", from))?;
     }
 
@@ -50,7 +49,7 @@ fn run(mut post: Post) -> Result<(), Error> {
         while let Some(message) = gather.poll_message() {
             post.send("allgather", message.to, message.bytes);
         }
-        let Some(from) = gather.awaited().last() else { break };
+        let Some(from) = gather.awaited().next() else { break };
         gather.handle_message(from, post.recv("allgather", from))?;
     }
 
@@ -60,7 +59,7 @@ fn run(mut post: Post) -> Result<(), Error> {
         while let Some(signal) = barrier.poll_signal() {
             post.send("barrier", signal.to, Bytes::new());
         }
-        let Some(from) = barrier.awaited().last() else { break };
+        let Some(from) = barrier.awaited().next() else { break };
         post.recv("barrier", from);
         barrier.handle_signal(from, number)?;
     }

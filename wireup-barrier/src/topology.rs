@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::Error;
 
-/// Some of the ranks that one rank talks to, the farthest first.
+/// The ranks from which a message is awaited. A caller that can wait for only one at a time should take the first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Neighbours {
     rank: u32,
@@ -21,7 +21,10 @@ impl Iterator for Neighbours {
     type Item = u32;
 
     fn next(&mut self) -> Option<u32> {
-        take_highest(&mut self.bits).map(|bit| self.rank ^ bit)
+        // Children have the lower bits, and speak before the parent can.
+        let bit = lowest(self.bits);
+        self.bits ^= bit;
+        (bit != 0).then_some(self.rank ^ bit)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

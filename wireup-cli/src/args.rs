@@ -120,19 +120,16 @@ pub struct Run {
     /// How many ranks to start
     #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_LOCAL_RANKS))]
     pub ranks: u32,
-    /// Seconds from telling ranks to end to killing them
-    #[arg(long, value_name = "S", default_value = "3", value_parser = seconds)]
+    /// Time from telling ranks to end to killing them
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = grace)]
     pub grace: Duration,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     pub program: Vec<OsString>,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    match text.trim_end_matches('s').parse() {
-        Ok(seconds @ 0.0..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("expected a number of seconds, up to a day"),
-    }
+fn grace(text: &str) -> Result<Duration, wireup_group::Error> {
+    if matches!(text, "0" | "0s") { Ok(Duration::ZERO) } else { wireup_group::internal::parse_duration(text) }
 }
 
 #[cfg(test)]

@@ -59,7 +59,8 @@ pub fn main(json: bool) -> Result<Exit, Error> {
         reason: found.reason,
         ..Device::default()
     };
-    let interfaces = wireup_tcp::survey(filter.as_ref())?.into_iter().map(interface).collect();
+    let tcp = filter.iter().cloned().fold(wireup_tcp::TcpTransport::builder(), |tcp, filter| tcp.interfaces(filter));
+    let interfaces = tcp.survey()?.into_iter().map(interface).collect();
     let (rdma, rdma_note) = match rdma_ports(filter.as_ref()) {
         Ok(ports) => (ports, None),
         Err(why) => (sysfs_ports(Path::new(RDMA_CLASS)).into_iter().map(|(port, _)| port).collect(), Some(why)),
@@ -111,7 +112,14 @@ fn draw(screen: &mut Screen, title: &str, devices: &[Device], note: Option<&str>
 
 #[cfg(feature = "verbs")]
 fn rdma_ports(filter: Option<&InterfaceFilter>) -> Result<Vec<Device>, String> {
-    let ports = wireup_verbs::survey(setting("WIREUP_RDMA_DEVICES").as_deref(), filter).map_err(|e| e.to_string())?;
+    let mut builder = wireup_verbs::VerbsTransport::builder();
+    if let Some(filter) = filter {
+        builder = builder.interfaces(filter.clone());
+    }
+    if let Some(devices) = setting("WIREUP_RDMA_DEVICES") {
+        builder = builder.devices(&devices);
+    }
+    let ports = builder.survey().map_err(|error| error.to_string())?;
     let device = |port: wireup_verbs::Port| {
         let gid = port.gid_index.map(|index| format!(", GID {index}")).unwrap_or_default();
         Device {

@@ -18,7 +18,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-use wireup_group::{Error, ErrorKind, printable};
+use wireup_group::internal::printable;
+use wireup_group::{Error, ErrorKind};
 
 use crate::args::{Cli, Command};
 
@@ -74,9 +75,9 @@ fn main() -> ExitCode {
     ExitCode::from(exit.0)
 }
 
-/// A variable as the library reads it: trimmed, and unset if empty.
+/// A variable as the library reads it: without blanks or quotes, and unset if empty.
 fn setting(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    Some(String::from_utf8_lossy(&wireup_group::internal::variable(name)?).into_owned())
 }
 
 fn start_logging() -> Result<(), String> {

@@ -5,7 +5,8 @@ use std::io::{IsTerminal, stdout};
 use std::os::fd::AsFd;
 
 use anstyle::{AnsiColor, Style};
-use wireup_group::{RankSet, printable};
+use wireup_group::RankSet;
+use wireup_group::internal::printable;
 
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const WARN: Style = AnsiColor::Yellow.on_default().bold();

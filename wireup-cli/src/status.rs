@@ -1,11 +1,11 @@
 //! `wireup status`.
 
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use wireup_group::{Error, ErrorKind, LocalJob, Phase, Rank, RankSet, Secret, Status, printable};
+use wireup_group::internal::{self, LocalJob, printable};
+use wireup_group::{Error, ErrorKind, Phase, Rank, RankSet, Secret, Status};
 
 use crate::screen::{self, BAD, GOOD, PLAIN, Screen, WARN, count};
 use crate::{Exit, output, setting};
@@ -20,14 +20,14 @@ const SHOWN_HOSTS: usize = 8;
 pub fn main(address: Option<&str>, json: bool) -> Result<Exit, Error> {
     let timeout = match setting("WIREUP_TIMEOUT") {
         Some(text) => TIMEOUT.min(
-            wireup_group::parse_duration(&text)
+            internal::parse_duration(&text)
                 .map_err(|error| Error::new(error.kind(), error.phase(), format!("WIREUP_TIMEOUT: {error}")))?,
         ),
         None => TIMEOUT,
     };
     let answers = match address {
         Some(address) => vec![Ok(ask(address, timeout)?)],
-        None => wireup_group::local_jobs()?.iter().map(|job| ask_local(job, timeout)).collect(),
+        None => internal::local_jobs()?.iter().map(|job| ask_local(job, timeout)).collect(),
     };
     if answers.is_empty() {
         output::error("this user has no job on this machine; give host:port of a rank to ask one elsewhere");
@@ -45,8 +45,7 @@ pub fn main(address: Option<&str>, json: bool) -> Result<Exit, Error> {
 
 /// The secrets of local jobs are not tried: they are not for whoever answers at `address`.
 fn ask(address: &str, timeout: Duration) -> Result<Status, Error> {
-    let secret = std::env::var_os("WIREUP_SECRET").unwrap_or_default();
-    let secret = Some(secret.as_bytes().trim_ascii()).filter(|secret| !secret.is_empty()).map(Secret::new);
+    let secret = internal::variable("WIREUP_SECRET").map(Secret::new);
     wireup_group::status(address, secret, timeout).map_err(|error| match error.kind() {
         ErrorKind::Refused => {
             let advice = "set WIREUP_SECRET as the job has it, or give no address on one of the job's hosts";
@@ -90,7 +89,7 @@ fn draw(screen: &mut Screen, status: &Status) {
     screen.line(format_args!("job {}{}: {}", printable(&status.job), printable(&attempt), screen.paint(style, state)));
     let mut row = |style, label: &str, text: &str| screen.item(style, &format!("  {label:13}"), text);
     if let Some(error) = &status.error {
-        row(BAD, "error", error);
+        row(BAD, "error", error.message());
     }
     let sets = [
         (BAD, "failed", &status.failed),
@@ -108,10 +107,10 @@ fn draw(screen: &mut Screen, status: &Status) {
 }
 
 /// `ranks 3-4 (host a), rank 9`.
-fn with_hosts(ranks: &RankSet, hosts: &[(Rank, String)]) -> String {
+fn with_hosts(ranks: &RankSet, hosts: &BTreeMap<Rank, String>) -> String {
     let mut rest = ranks.clone();
     let mut by_host = Vec::<(&str, RankSet)>::new();
-    for (rank, host) in hosts.iter().filter(|(rank, _)| ranks.contains(*rank)) {
+    for (rank, host) in hosts.iter().filter(|(rank, _)| ranks.contains(**rank)) {
         let index = by_host.iter().position(|(known, _)| known == host).unwrap_or(by_host.len());
         if index < SHOWN_HOSTS {
             by_host.resize(by_host.len().max(index + 1), (host, RankSet::new()));
@@ -139,6 +138,8 @@ fn to_json(status: &Status) -> String {
         not_entered: Vec<u32>,
         hosts: BTreeMap<u32, &'a str>,
         error: Option<&'a str>,
+        code: Option<&'a str>,
+        blamed: Vec<u32>,
     }
     // Whoever answers chooses the sets, and a few bytes of runs can stand for billions of ranks.
     let list = |ranks: &RankSet| {
@@ -157,7 +158,9 @@ fn to_json(status: &Status) -> String {
         collective: status.collective,
         not_entered: list(&status.not_entered),
         hosts: status.hosts.iter().map(|(rank, host)| (rank.0, host.as_str())).collect(),
-        error: status.error.as_deref(),
+        error: status.error.as_ref().map(Error::message),
+        code: status.error.as_ref().map(|error| error.kind().code()),
+        blamed: status.error.as_ref().map(|error| list(error.blamed())).unwrap_or_default(),
     };
     serde_json::to_string(&line).expect("every key is a string or a number")
 }
@@ -170,6 +173,6 @@ mod tests {
     fn ranks_are_grouped_by_host_where_that_is_known() {
         let ranks = [3, 4, 7, 9].into_iter().map(Rank).collect();
         let hosts = [(1, "z"), (3, "a"), (7, "b"), (4, "a")].map(|(rank, host)| (Rank(rank), host.to_owned()));
-        assert_eq!(with_hosts(&ranks, &hosts), "ranks 3-4 (host a), rank 7 (host b), rank 9");
+        assert_eq!(with_hosts(&ranks, &hosts.into()), "ranks 3-4 (host a), rank 7 (host b), rank 9");
     }
 }

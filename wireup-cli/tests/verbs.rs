@@ -31,7 +31,11 @@ fn messages_of(bytes: usize) -> usize {
 fn without_a_device_the_error_says_what_to_check() {
     let result = verbs("check -n 2").env("WIREUP_RDMA_DEVICES", "absent0").finish();
     assert_ne!(result.code, 0);
-    result.says(if wireup_verbs::survey(Some("absent0"), None).is_ok() { "absent0" } else { "ibv_devices" });
+    result.says(if wireup_verbs::VerbsTransport::builder().devices("absent0").survey().is_ok() {
+        "absent0"
+    } else {
+        "ibv_devices"
+    });
 }
 
 mod device {
@@ -40,7 +44,8 @@ mod device {
     #[test]
     #[ignore = "needs an RDMA device"]
     fn eight_ranks_pass_the_check() {
-        let ports: Vec<_> = wireup_verbs::survey(None, None).unwrap().into_iter().map(|port| port.name).collect();
+        let ports: Vec<_> =
+            wireup_verbs::VerbsTransport::builder().survey().unwrap().into_iter().map(|port| port.name).collect();
         let lines = verbs("check -n 8 --json").finish().expect(0).json_lines();
         assert_eq!(lines.len(), 8);
         for line in lines {

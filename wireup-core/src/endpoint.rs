@@ -11,8 +11,8 @@ use crate::handshake::Purpose;
 use crate::hub::{Hub, sleep_time};
 use crate::mailbox::{Source, Topic};
 use crate::{
-    Address, Buffer, Completion, Config, ConnectionId, Error, ErrorKind, OpId, Payload, Phase, Rail, RailInfo, Tag,
-    Transport,
+    Address, Buffer, Completion, Config, ConnectionId, Error, ErrorKind, Event, OpId, Payload, Phase, RailInfo, Tag,
+    Time, Transport,
 };
 
 /// How many events are kept for an owner that does not take them.
@@ -23,26 +23,6 @@ const REMEMBERED: [usize; 2] = [1024, 16_384];
 /// Names a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ListenerId(u32);
-
-/// Something that has happened to a connection.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Event {
-    /// It is proven: [`Endpoint::poll_connect`] or [`Endpoint::accept`] will yield it.
-    Connected(ConnectionId),
-    /// The peer has closed it. What the peer had sent can still be received.
-    Left(ConnectionId),
-    /// It has failed. No other connection is affected.
-    Failed(ConnectionId, Error),
-    /// This end has closed it, and all that was sent has been delivered.
-    Closed(ConnectionId),
-    /// A rail has been proven, for the first time or again.
-    RailUp(ConnectionId, Rail),
-    /// A rail has failed, for this reason. Traffic goes on over the others while it is tried again.
-    RailDown(ConnectionId, Rail, String),
-    /// Something that an operator should know, such as a stranger being refused.
-    Warning(String),
-}
 
 /// One process's end of any number of independent connections, over one [`Transport`].
 ///
@@ -59,7 +39,7 @@ pub enum Event {
 /// /// Sends a greeting to a listener, and leaves.
 /// fn greet<T: Transport>(mut endpoint: Endpoint<T>, address: &Address) -> Result<(), Error> {
 ///     let connection = endpoint.connect(address)?;
-///     let send = endpoint.post_send(connection, Tag(7), b"", b"hello".to_vec()); // waits for the link
+///     let send = endpoint.post_send(connection, Tag(7), b"hello".to_vec()); // waits for the link
 ///     endpoint.close();
 ///     while !endpoint.is_closed() {
 ///         endpoint.wait(None);
@@ -79,6 +59,8 @@ pub struct Endpoint<T> {
     connections_made: u64,
     events: VecDeque<Event>,
     lost_events: u64,
+    /// The hub's changes when the last poll ended. The owner may not have looked for what other calls have yielded since.
+    changes_polled: u64,
     ended: BTreeMap<ConnectionId, (Error, bool)>,
     ended_order: [VecDeque<ConnectionId>; 2],
 }
@@ -100,6 +82,7 @@ impl<T: Transport> Endpoint<T> {
             connections_made: 0,
             events,
             lost_events: 0,
+            changes_polled: 0,
             ended,
             ended_order,
         })
@@ -181,7 +164,7 @@ impl<T: Transport> Endpoint<T> {
     /// Whether a connection has been proven, or why it never will be. It does not poll.
     ///
     /// Once this is true, the other end's `accept` yields even if this end never polls again (I2).
-    pub fn poll_connect(&self, connection: ConnectionId) -> Result<bool, Error> {
+    pub fn is_connected(&self, connection: ConnectionId) -> Result<bool, Error> {
         match self.hub.get(connection) {
             Some(live) => Ok(live.is_ready()),
             None if self.ended.get(&connection).is_some_and(|ended| ended.1) => Ok(true),
@@ -198,13 +181,19 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Posts a send, which leaves with the next [`flush`](Endpoint::flush) or [`poll`](Endpoint::poll), together with
-    /// any others. The header is copied. The payload comes back in the completion.
+    /// any others. The payload comes back in the completion.
     ///
     /// A send that is refused, for its size say, has completed when this returns. One over [`EAGER_BYTES`], or one over
     /// 2 KiB for which the peer has no room yet, completes only once a receive has taken it.
     ///
     /// [`EAGER_BYTES`]: crate::EAGER_BYTES
-    pub fn post_send(
+    pub fn post_send(&mut self, connection: ConnectionId, tag: Tag, payload: impl Into<Payload>) -> OpId {
+        self.post_send_with_header(connection, tag, &[], payload)
+    }
+
+    /// Like [`post_send`](Endpoint::post_send), with a header of up to [`MAX_HEADER_BYTES`](crate::MAX_HEADER_BYTES),
+    /// which is copied.
+    pub fn post_send_with_header(
         &mut self,
         connection: ConnectionId,
         tag: Tag,
@@ -255,6 +244,15 @@ impl<T: Transport> Endpoint<T> {
         self.flush();
     }
 
+    /// Ends one connection at once, and delivers nothing more. Its operations fail with [`ErrorKind::Aborted`], and
+    /// give their memory back without waiting for the peer, which sees a failure with this `reason`.
+    pub fn abort(&mut self, connection: ConnectionId, reason: &str) {
+        let error = Error::new(ErrorKind::Aborted, Phase::Close, format!("the connection was aborted: {reason}"));
+        self.hub.with(connection, |connection, _| connection.kill(error.clone()));
+        self.hub.stop_receiving(Source::Connection(connection), &error);
+        self.flush();
+    }
+
     /// Closes every listener and connection, as by [`disconnect`](Endpoint::disconnect).
     pub fn close(&mut self) {
         let deadline = self.transport.now() + self.hub.shared.config.timeout;
@@ -275,6 +273,7 @@ impl<T: Transport> Endpoint<T> {
     pub fn poll(&mut self) {
         self.hub.poll(self.transport.now(), false, &mut self.transport);
         self.settle();
+        self.changes_polled = self.hub.changes();
     }
 
     /// Gives the transport all that has been posted and can go.
@@ -288,19 +287,25 @@ impl<T: Transport> Endpoint<T> {
         while let Some((connection, purpose, notice)) = self.hub.poll_notice() {
             let event = match notice {
                 Notice::Ready { connector } => {
-                    if let (Purpose::Listener(listener), false) = (purpose, connector) {
-                        self.backlogs.entry(listener).and_modify(|backlog| backlog.push_back(connection));
-                    }
-                    Event::Connected(connection)
+                    let listener = match purpose {
+                        Purpose::Listener(listener) if !connector => {
+                            self.backlogs.entry(listener).and_modify(|backlog| backlog.push_back(connection));
+                            Some(ListenerId(listener))
+                        }
+                        _ => None,
+                    };
+                    Event::Connected { connection, listener }
                 }
-                Notice::RailUp(rail) => Event::RailUp(connection, rail),
-                Notice::RailDown(rail, reason) => Event::RailDown(connection, rail, crate::printable(&reason)),
+                Notice::RailUp(rail) => Event::RailUp { connection, rail },
+                Notice::RailDown(rail, reason) => {
+                    Event::RailDown { connection, rail, reason: crate::printable(&reason) }
+                }
                 Notice::Ended { end, error, was_open, .. } => {
                     self.remember(connection, error, was_open && !matches!(end, End::Failed(_) | End::Condemned(_)));
                     match end {
-                        End::Closed => Event::Closed(connection),
-                        End::Left { .. } => Event::Left(connection),
-                        End::Failed(error) | End::Condemned(error) => Event::Failed(connection, error),
+                        End::Closed => Event::Closed { connection },
+                        End::Left { .. } => Event::Left { connection },
+                        End::Failed(error) | End::Condemned(error) => Event::Failed { connection, error },
                     }
                 }
                 Notice::Control(_) => continue,
@@ -345,8 +350,8 @@ impl<T: Transport> Endpoint<T> {
         self.events.push_back(event);
     }
 
-    /// The next event. The latest 4,096 are kept, and a warning says if any were lost.
-    pub fn poll_event(&mut self) -> Option<Event> {
+    /// The next event. It does not poll. The latest 4,096 are kept, and a warning says if any were lost.
+    pub fn next_event(&mut self) -> Option<Event> {
         match std::mem::take(&mut self.lost_events) {
             0 => self.events.pop_front(),
             lost => Some(Event::Warning(format!("{lost} events were not taken in time"))),
@@ -356,7 +361,15 @@ impl<T: Transport> Endpoint<T> {
     /// Arms [`descriptor`](Endpoint::descriptor), and says how long the owner may sleep on it before the next
     /// [`poll`](Endpoint::poll): zero if there is work now, `None` for as long as it likes.
     pub fn prepare_wait(&mut self) -> Option<Duration> {
-        sleep_time(self.transport.now(), self.hub.next_deadline(), self.transport.prepare_wait())
+        sleep_time(self.transport.now(), self.next_deadline(), self.transport.prepare_wait())
+    }
+
+    fn next_deadline(&self) -> Time {
+        let has_news = self.hub.changes() != self.changes_polled;
+        if has_news && (self.hub.shared.mailbox.has_done() || !self.events.is_empty()) {
+            return Time::ZERO;
+        }
+        self.hub.next_deadline()
     }
 
     /// Becomes readable when there is something to poll for. Only a simulated transport has none.
@@ -365,8 +378,10 @@ impl<T: Transport> Endpoint<T> {
     }
 
     /// Sleeps until something happens or `timeout` has passed, and polls. It may return early.
+    ///
+    /// Look for completions and events after each call: it does not wake again for those that a poll has yielded.
     pub fn wait(&mut self, timeout: Option<Duration>) {
-        let sleep = sleep_time(self.transport.now(), self.hub.next_deadline(), timeout);
+        let sleep = sleep_time(self.transport.now(), self.next_deadline(), timeout);
         if sleep != Some(Duration::ZERO) && !self.is_closed() {
             self.transport.wait(sleep);
         }

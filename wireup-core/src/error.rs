@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use crate::{RankSet, printable};
 
-/// Declares an enum whose variants each have a stable name, which is also how they cross the wire.
+/// Declares an enum whose variants each have a stable number, and a stable name by which they cross the wire.
 macro_rules! coded {
-    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $code:literal,)* }) => {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = ($number:literal, $code:literal),)* }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
-        pub enum $name { $($(#[$doc])* $variant,)* }
+        pub enum $name { $($(#[$doc])* $variant = $number,)* }
 
         impl $name {
             /// A name for logs and JSON that no release will change.
@@ -19,7 +19,8 @@ macro_rules! coded {
                 match self { $($name::$variant => $code,)* }
             }
 
-            pub(crate) fn from_code(code: &str) -> Option<$name> {
+            /// The value whose [`code`](Self::code) this is, if this release knows it.
+            pub fn from_code(code: &str) -> Option<$name> {
                 match code { $($code => Some($name::$variant),)* _ => None }
             }
         }
@@ -36,41 +37,43 @@ coded! {
     /// What went wrong, grouped by whose fault it is: the caller's, this machine's, the job's, then a peer's.
     ErrorKind {
         /// A setting is malformed, missing or contradictory.
-        Settings = "settings",
+        Settings = (10, "settings"),
         /// A call was wrong, such as a rank out of range. Nothing was done.
-        Usage = "usage",
+        Usage = (11, "usage"),
         /// A message or header is over its limit. Nothing was sent.
-        TooLarge = "too-large",
+        TooLarge = (12, "too-large"),
         /// The next message does not fit the buffer. It is still there for a larger one.
-        BufferTooSmall = "buffer-too-small",
+        BufferTooSmall = (13, "buffer-too-small"),
         /// The call's own deadline passed. Nothing is lost, and the call can be made again.
-        TimedOut = "timed-out",
+        TimedOut = (14, "timed-out"),
         /// The operation was cancelled.
-        Cancelled = "cancelled",
+        Cancelled = (15, "cancelled"),
         /// This end has been closed.
-        Closed = "closed",
+        Closed = (16, "closed"),
         /// Descriptors, memory, locked memory or a queue ran out on this machine.
-        Exhausted = "exhausted",
+        Exhausted = (30, "exhausted"),
         /// The transport cannot be used on this machine, or the system refused something.
-        Unavailable = "unavailable",
+        Unavailable = (31, "unavailable"),
         /// The launcher failed, or did not answer.
-        Launcher = "launcher",
+        Launcher = (50, "launcher"),
         /// Ranks did not join by the deadline.
-        Missing = "missing",
+        Missing = (51, "missing"),
         /// Two processes claim one rank, or ranks disagree on the size or the transport.
-        Conflict = "conflict",
+        Conflict = (52, "conflict"),
         /// The other end turned this process away: another job, attempt, secret or version.
-        Refused = "refused",
+        Refused = (53, "refused"),
         /// No link to the peer could be proven.
-        Unreachable = "unreachable",
+        Unreachable = (70, "unreachable"),
         /// The peer's process has gone without closing, or has been silent for the peer timeout.
-        PeerFailed = "peer-failed",
+        PeerFailed = (71, "peer-failed"),
         /// The peer has closed, and this operation needed it.
-        PeerLeft = "peer-left",
-        /// A rank aborted the group.
-        Aborted = "aborted",
+        PeerLeft = (72, "peer-left"),
+        /// A rank aborted the group, or this end a connection.
+        Aborted = (73, "aborted"),
+        /// A close ran out of time, and the peer may not have got all that was sent to it.
+        Undelivered = (74, "undelivered"),
         /// The peer sent something that the protocol does not allow.
-        Protocol = "protocol",
+        Protocol = (75, "protocol"),
     }
 }
 
@@ -78,17 +81,17 @@ coded! {
     /// What was being done when an error arose.
     Phase {
         /// Reading settings, asking the launcher, opening devices.
-        Setup = "setup",
+        Setup = (10, "setup"),
         /// Meeting at the root.
-        Join = "join",
+        Join = (20, "join"),
         /// Proving links.
-        Connect = "connect",
+        Connect = (30, "connect"),
         /// Sending, receiving, or idle with links up.
-        Transfer = "transfer",
+        Transfer = (40, "transfer"),
         /// A barrier, broadcast or allgather.
-        Collective = "collective",
+        Collective = (50, "collective"),
         /// Leaving.
-        Close = "close",
+        Close = (60, "close"),
     }
 }
 

@@ -9,8 +9,10 @@ use crate::wire::{Decoded, Malformed, Put, Reader};
 
 /// The longest header that a message may have.
 pub const MAX_HEADER_BYTES: usize = 256;
-/// The largest payload that travels without waiting for a receive. A larger one is announced, and moves once a
+/// The largest payload that may travel without waiting for a receive. A larger one is announced, and moves once a
 /// receive matches it.
+///
+/// It is a guide to speed, and may change. A program must not count on any posted send completing before its receive.
 pub const EAGER_BYTES: usize = 32 << 10;
 /// A record's kind and length.
 pub(crate) const RECORD_PREFIX_BYTES: usize = 5;

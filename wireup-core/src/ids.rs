@@ -33,8 +33,8 @@ impl Rail {
     }
 }
 
-/// Names one roster. The root mints it, and links of a group are proven against it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Names one roster. The root mints it, and links of a group are proven against it. It is random, and has no order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Epoch(pub(crate) u64);
 
 impl Epoch {

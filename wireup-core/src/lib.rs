@@ -28,6 +28,7 @@ mod config;
 mod connection;
 mod endpoint;
 mod error;
+mod event;
 #[cfg(wireup_faults)]
 mod faults;
 mod frame;
@@ -55,8 +56,9 @@ mod wire;
 pub use advert::{Address, MAX_ADDRESS_BYTES};
 pub use config::{Config, Secret};
 pub use connection::{ConnectionId, RailInfo, RailState};
-pub use endpoint::{Endpoint, Event, ListenerId};
+pub use endpoint::{Endpoint, ListenerId};
 pub use error::{Error, ErrorKind, Phase};
+pub use event::Event;
 pub use frame::{EAGER_BYTES, MAX_HEADER_BYTES};
 pub use ids::{Epoch, Rail, Rank, Tag};
 pub use interfaces::{InterfaceFilter, PortRange};

@@ -375,6 +375,11 @@ impl Mailbox {
         }
     }
 
+    /// Whether a completion waits to be taken, in a mailbox that lists them.
+    pub fn has_done(&self) -> bool {
+        self.done.iter().flatten().any(|&op| self.is_done(op))
+    }
+
     pub fn take_next(&mut self) -> Option<(OpId, Completion)> {
         loop {
             let op = self.done.as_mut()?.pop_front()?;

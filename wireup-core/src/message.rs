@@ -21,7 +21,8 @@ pub struct Message {
 }
 
 impl Message {
-    /// The rank that sent it. There is none outside a group.
+    /// The rank that sent it, for `wireup-group`. There is none outside a group.
+    #[doc(hidden)]
     pub fn source(&self) -> Option<Rank> {
         self.source
     }

@@ -26,7 +26,8 @@ pub enum FailurePolicy {
     /// The whole group fails, on every rank, with the first cause.
     #[default]
     FailGroup,
-    /// Only operations that need the failed rank fail. That includes every collective.
+    /// Messages among the other ranks go on, and only those to or from the failed rank fail. A collective needs every
+    /// rank, so calling one then fails the whole group.
     Isolate,
 }
 

@@ -11,6 +11,8 @@ use crate::{Error, ErrorKind, Phase};
 
 /// Immutable bytes to send. Cloning and slicing share the memory.
 ///
+/// Every way to make one gives host memory. It converts to and from `Bytes` of the `bytes` crate, version 1.
+///
 /// ```
 /// use wireup_core::Payload;
 ///
@@ -26,6 +28,12 @@ impl Payload {
         Payload(Bytes::copy_from_slice(bytes))
     }
 
+    /// A payload in memory of the caller's own kind, such as a mapped file or a tensor. Nothing is copied, and `owner`
+    /// is dropped with the last clone.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static) -> Payload {
+        Payload(Bytes::from_owner(owner))
+    }
+
     /// A part of this payload, without copying.
     ///
     /// # Panics
@@ -39,6 +47,9 @@ impl Payload {
 ///
 /// It dereferences to the bytes in use: all of them when new, and the message once one has been received. Posting it
 /// again offers its whole [capacity](Buffer::capacity), so one buffer serves any number of receives.
+///
+/// Every way to make one gives host memory. One made from a `Vec` or a [`Payload`] has that one's length for its
+/// capacity, so a buffer that has been sent on comes back only as large as its last message.
 ///
 /// ```
 /// use wireup_core::Buffer;
@@ -115,7 +126,7 @@ impl From<Buffer> for Payload {
     }
 }
 
-/// Copies only if a clone of the payload is still alive.
+/// Copies if a clone of the payload is still alive, or its memory is static, [lent](Payload::from_owner) or registered.
 impl From<Payload> for Buffer {
     fn from(payload: Payload) -> Buffer {
         BytesMut::from(payload.0).into()
@@ -146,7 +157,7 @@ impl From<Payload> for Bytes {
     }
 }
 
-/// Copies only if a clone of the payload is still alive.
+/// Copies if a clone of the payload is still alive, or its memory is static, [lent](Payload::from_owner) or registered.
 impl From<Payload> for Vec<u8> {
     fn from(payload: Payload) -> Vec<u8> {
         payload.0.into()

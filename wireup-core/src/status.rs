@@ -1,10 +1,12 @@
 //! Asking a rank of a job how it is doing.
 
+use std::collections::BTreeMap;
+
 use crate::connection::{End, Notice};
 use crate::handshake::Purpose;
 use crate::hub::{Hub, sleep_time};
 use crate::roster::MAX_RANKS;
-use crate::wire::{Decoded, MAX_NAME_BYTES, MAX_REASON_BYTES, Put, Reader};
+use crate::wire::{Decoded, MAX_NAME_BYTES, Put, Reader};
 use crate::{Config, ConnectionId, Error, ErrorKind, Phase, Rank, RankSet, Transport};
 
 /// The most ranks whose hosts a status gives.
@@ -37,9 +39,9 @@ pub struct Status {
     /// The ranks that have not entered it.
     pub not_entered: RankSet,
     /// The hosts, where known, of the first 1,024 ranks that are missing, have failed or have not entered.
-    pub hosts: Vec<(Rank, String)>,
+    pub hosts: BTreeMap<Rank, String>,
     /// Why the group has failed.
-    pub error: Option<String>,
+    pub error: Option<Error>,
 }
 
 impl Status {
@@ -50,7 +52,11 @@ impl Status {
         for set in [&self.present, &self.missing, &self.left, &self.failed, &self.not_entered] {
             out.ranks(set);
         }
-        out.text(self.error.as_deref().unwrap_or_default(), MAX_REASON_BYTES).u16(self.hosts.len() as u16);
+        out.flag(self.error.is_some());
+        if let Some(error) = &self.error {
+            out.error(error);
+        }
+        out.u16(self.hosts.len() as u16);
         for (rank, host) in &self.hosts {
             out.u32(rank.0).text(host, MAX_NAME_BYTES);
         }
@@ -71,7 +77,7 @@ impl Status {
             left: reader.ranks(MAX_RANKS)?,
             failed: reader.ranks(MAX_RANKS)?,
             not_entered: reader.ranks(MAX_RANKS)?,
-            error: Some(reader.text(MAX_REASON_BYTES)?).filter(|error| !error.is_empty()),
+            error: reader.flag()?.then(|| reader.error(MAX_RANKS)).transpose()?,
             hosts: (0..reader.u16()?)
                 .map(|_| Ok((Rank(reader.u32()?), reader.text(MAX_NAME_BYTES)?)))
                 .collect::<Decoded<_>>()?,

@@ -10,7 +10,7 @@ use crate::{Buffer, Error, Payload, Time};
 pub const MAX_LOCATOR_BYTES: usize = 80;
 /// The most [`Nic`]s that a transport may offer.
 pub const MAX_NICS: usize = 32;
-/// The least that [`Capabilities::max_packet_bytes`] may be. The largest hello fits.
+/// The least that [`Capabilities::max_packet_bytes`] may be.
 pub const MIN_PACKET_BYTES: usize = 8192;
 
 /// Moves bytes over links. It knows nothing of ranks, retries or readiness.

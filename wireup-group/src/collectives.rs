@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use wireup_barrier::{Allgather, Barrier, Broadcast, Bytes, Neighbours};
@@ -121,15 +122,32 @@ pub(crate) struct Collectives {
     advanced_at: Option<u64>,
     finished: Vec<(u64, Result<Vec<Bytes>, Error>)>,
     /// A blocking call that timed out. Calling it again takes this up, and does not begin another.
-    interrupted: Option<(u64, Kind)>,
+    interrupted: Option<Interrupted>,
+}
+
+struct Interrupted {
+    number: u64,
+    kind: Kind,
+    /// Of the bytes that this rank gave it.
+    digest: u64,
+}
+
+fn digest(bytes: &[u8]) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes)
 }
 
 impl Collectives {
     /// Gives the collective's number. It begins at the next [`advance`](Collectives::advance).
-    pub(crate) fn post(&mut self, machine: Machine, patience: Option<Duration>) -> Result<u64, Error> {
+    pub(crate) fn post(&mut self, machine: Machine, given: &[u8], patience: Option<Duration>) -> Result<u64, Error> {
         match self.interrupted.take() {
-            Some((number, kind)) if kind == machine.kind() => return Ok(number),
-            Some((number, _)) => self.abandon(number),
+            Some(earlier) if earlier.kind != machine.kind() => self.abandon(earlier.number),
+            Some(earlier) if earlier.digest == digest(given) => return Ok(earlier.number),
+            Some(earlier) => {
+                let problem =
+                    format!("{} has timed out, and can only be called again with the same bytes", earlier.kind);
+                self.interrupted = Some(earlier);
+                return Err(Error::new(ErrorKind::Usage, Phase::Collective, problem));
+            }
             None => {}
         }
         if self.posted.len() + self.finished.len() >= MAX_POSTED {
@@ -167,10 +185,10 @@ impl Collectives {
         self.find(number).into_iter().for_each(|posted| posted.overdue = true);
     }
 
-    pub(crate) fn interrupt(&mut self, number: u64, kind: Kind) {
+    pub(crate) fn interrupt(&mut self, number: u64, kind: Kind, given: &[u8]) {
         self.note_impatience(number);
-        if let Some((earlier, _)) = self.interrupted.replace((number, kind)) {
-            self.abandon(earlier);
+        if let Some(earlier) = self.interrupted.replace(Interrupted { number, kind, digest: digest(given) }) {
+            self.abandon(earlier.number);
         }
     }
 

@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use wireup_core::internal::{JobEvent, Lane};
-use wireup_core::{Buffer, Completion, Error, Message, OpId, Payload, Rail, RailInfo, RailState, Rank, Tag, Transport};
+use wireup_core::{Buffer, Completion, Error, OpId, Payload, Rail, RailInfo, RailState, Rank, Tag, Transport};
 
+use crate::Message;
 use crate::collectives::Collectives;
 use crate::handover::{self, Errand, earlier};
 use crate::notice::{Event, Notice, Reporter};
@@ -102,7 +103,7 @@ impl Engine {
     #[inline]
     pub(crate) fn take_received(&mut self, op: OpId) -> Option<Result<Message, (Error, Option<Buffer>)>> {
         match self.job.take(op)? {
-            Completion::Received(message) => Some(Ok(message)),
+            Completion::Received(message) => Some(Ok(Message(message))),
             Completion::RecvFailed(error, buffer) => Some(Err((error, buffer))),
             _ => None,
         }
@@ -141,9 +142,10 @@ impl Engine {
             }
             JobEvent::Joined => return,
             JobEvent::Warning(text) => return self.notices.push(Notice::Warning(text)),
-            JobEvent::PeerLeft(rank) => Event::PeerLeft(rank),
-            JobEvent::PeerFailed(error) => Event::PeerFailed(error),
-            JobEvent::RailUp(rank, rail) => Event::RailUp(rank, rail),
+            JobEvent::PeerLeft(rank) => Event::PeerLeft { rank },
+            JobEvent::PeerFailed(error) => Event::PeerFailed { error },
+            JobEvent::GroupFailed(error) => Event::GroupFailed { error },
+            JobEvent::RailUp(rank, rail) => Event::RailUp { rank, rail },
             JobEvent::RailDown(rank, rail, why) => {
                 // With no rail left, either the peer's failure is about to be reported, or the wait for it will say so.
                 let rails = self.job.rails(rank);
@@ -153,7 +155,7 @@ impl Engine {
                     let peer = self.job.describe(&rank.into());
                     self.notices.push(Notice::Warning(format!("the rail from {device} to {peer} is down: {why}")));
                 }
-                Event::RailDown(rank, rail, why)
+                Event::RailDown { rank, rail, reason: why }
             }
         };
         tracing::debug!(?event);

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use wireup_core::{Buffer, Epoch, Error, ErrorKind, Member, Phase, Rank, Status};
 
-pub use self::messages::{ANY_RANK, Envelope};
+pub use self::messages::ANY_RANK;
 use crate::handover::Engine as _;
 use crate::registry::Registration;
 use crate::shared::{Limit, Shared};
@@ -22,6 +22,7 @@ use crate::{Builder, Event};
 /// One rank's view of a job whose processes have all found each other.
 ///
 /// Any number of threads may use it at once. There is no "not connected" error: links are made when first needed.
+/// Its rank, size and epoch never change.
 ///
 /// Dropping a group closes it as [`close`](Group::close) does, but waits no longer than the peer timeout. Dropping it
 /// in a panic aborts it. A forked child may drop its copy, which does nothing, but must not use it.
@@ -120,12 +121,12 @@ impl Group {
         self.facts.epoch
     }
 
-    /// This rank's place among those on its host.
+    /// This rank's place among those on its host, as the launcher says, or else among those with its host's name.
     pub fn local_rank(&self) -> u32 {
         self.facts.local_rank
     }
 
-    /// How many ranks are on this host.
+    /// How many ranks are on this host, from the same source as [`local_rank`](Group::local_rank) if that tells.
     pub fn local_size(&self) -> u32 {
         self.facts.local_size
     }
@@ -215,7 +216,7 @@ impl Group {
     /// [manual mode](Builder::manual), this is how to keep it going between other calls.
     ///
     /// A change since the last call counts too, so a loop that tests several requests and then calls this never sleeps
-    /// on one that has just ended.
+    /// on one that has just ended. That holds as long as one thread at a time runs such a loop.
     pub fn progress(&self, timeout: Duration) {
         let has_changed = |engine: &mut crate::engine::Engine| {
             let changes = engine.changes();
@@ -241,7 +242,7 @@ impl Group {
     }
 
     /// Delivers what has been sent, and leaves. It does not wait for the other ranks to close, and is no failure to
-    /// them unless they still need this one. It is bounded by the [timeout](Builder::timeout).
+    /// them unless they still need this one. At the [timeout](Builder::timeout) it is [`ErrorKind::Undelivered`].
     ///
     /// Collectives that are still posted are finished first. But if a wait for one has timed out, the group fails,
     /// blaming the ranks that never entered it. The group's sockets are released once its last
@@ -284,6 +285,7 @@ impl Group {
         }
         handover.with(|engine| engine.job.close());
         let result = self.shared.block(limit, Subject::Close, |engine| engine.job.poll_close());
+        let result = result.map_err(|late| Error::new(ErrorKind::Undelivered, late.phase(), late.message()));
         if let Err(error) = &result {
             // Nobody will drive the engine again, so no request may be left waiting on it.
             handover.with(|engine| {

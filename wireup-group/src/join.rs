@@ -121,7 +121,8 @@ fn find_root(builder: &mut Builder, size: u32) -> Result<Option<Exchange>, Error
 
 fn wants_only_loopback(settings: &Settings) -> Result<bool, Error> {
     let Some(filter) = &settings.interfaces else { return Ok(false) };
-    Ok(wireup_tcp::survey(Some(filter))?.iter().all(|interface| !interface.used || interface.address.is_loopback()))
+    let interfaces = wireup_tcp::TcpTransport::builder().interfaces(filter.clone()).survey()?;
+    Ok(interfaces.iter().all(|interface| !interface.used || interface.address.is_loopback()))
 }
 
 struct Attempt<'a> {
@@ -166,7 +167,7 @@ impl Attempt<'_> {
             let bytes = secret.as_ref().map(wireup_core::internal::secret_bytes);
             let entry = Entry { job, attempt, root, rank: plan.rank, size, secret: bytes, addresses: &addresses };
             registration = registry::register(&settings.runtime_dir, &entry);
-            builder.reporter.report(&Notice::Listening { addresses: addresses.clone(), job: job.clone(), secret });
+            builder.reporter.report(&Notice::Listening { addresses: addresses.clone(), job: job.clone() });
         }
 
         let (peer_timeout, max_message_bytes) = (config.endpoint.peer_timeout, config.endpoint.max_message_bytes);
@@ -201,7 +202,7 @@ impl Attempt<'_> {
             size,
             epoch,
             local_rank: settings.local_rank.unwrap_or(local_rank),
-            local_size,
+            local_size: settings.local_rank.and(settings.local_size).unwrap_or(local_size),
             launcher: plan.launcher,
             addresses,
             transport_name,

@@ -7,6 +7,7 @@ mod group;
 mod handover;
 mod join;
 mod launch;
+mod message;
 mod notice;
 #[cfg(feature = "async")]
 mod offload;
@@ -27,20 +28,27 @@ mod sync {
 }
 
 pub use builder::{Builder, Plan};
-pub use group::{ANY_RANK, Envelope, Group, Timed};
+pub use group::{ANY_RANK, Group, Timed};
 #[doc(hidden)]
 pub use launch::fuzz;
+pub use message::{Envelope, Message};
 pub use notice::{Event, Notice};
-pub use registry::{LocalJob, LocalRank, local_jobs};
 pub use request::Request;
 pub use settings::TransportKind;
-#[doc(hidden)]
-pub use settings::parse_duration;
 pub use status::status;
 pub use wireup_core::{
-    Buffer, EAGER_BYTES, Epoch, Error, ErrorKind, FailurePolicy, InterfaceFilter, MAX_HEADER_BYTES, Member, Message,
-    Payload, Phase, PortRange, Rail, RailInfo, RailState, Rank, RankSet, Secret, Status, Tag, printable,
+    Buffer, EAGER_BYTES, Epoch, Error, ErrorKind, FailurePolicy, InterfaceFilter, MAX_HEADER_BYTES, Member, Payload,
+    Phase, PortRange, Rail, RailInfo, RailState, Rank, RankSet, Secret, Status, Tag,
 };
+
+/// What the `wireup` command is built on. It is no part of the public API, and changes in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use wireup_core::printable;
+
+    pub use crate::registry::{LocalJob, LocalRank, local_jobs};
+    pub use crate::settings::{parse_duration, variable};
+}
 
 /// Runs an example of the documentation on each of `size` threads.
 #[doc(hidden)]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use wireup_core::{Error, Rail, Rank, RankSet, Secret};
+use wireup_core::{Error, Rail, Rank, RankSet};
 
 /// News for people, handed to the callback of [`Builder::on_notice`](crate::Builder::on_notice).
 #[derive(Clone, Debug)]
@@ -18,8 +18,6 @@ pub enum Notice {
         addresses: Vec<SocketAddr>,
         /// The job's name.
         job: String,
-        /// The secret in force, which may have come from the launcher.
-        secret: Option<Secret>,
     },
     /// The set of ranks that have not joined has changed.
     #[non_exhaustive]
@@ -38,13 +36,41 @@ pub enum Notice {
 #[non_exhaustive]
 pub enum Event {
     /// A rank has closed.
-    PeerLeft(Rank),
-    /// The ranks that the error blames have failed.
-    PeerFailed(Error),
-    /// A rail to this rank has been proven.
-    RailUp(Rank, Rail),
-    /// A rail to this rank has been lost, for this reason.
-    RailDown(Rank, Rail, String),
+    #[non_exhaustive]
+    PeerLeft {
+        /// The rank.
+        rank: Rank,
+    },
+    /// Some ranks have failed, and the group goes on, as [`FailurePolicy::Isolate`](crate::FailurePolicy) allows.
+    #[non_exhaustive]
+    PeerFailed {
+        /// It blames those ranks.
+        error: Error,
+    },
+    /// The whole group has failed. Every operation fails from now on.
+    #[non_exhaustive]
+    GroupFailed {
+        /// The first cause.
+        error: Error,
+    },
+    /// A rail has been proven, for the first time or again.
+    #[non_exhaustive]
+    RailUp {
+        /// The rank that it leads to.
+        rank: Rank,
+        /// The rail.
+        rail: Rail,
+    },
+    /// A rail has been lost.
+    #[non_exhaustive]
+    RailDown {
+        /// The rank that it leads to.
+        rank: Rank,
+        /// The rail.
+        rail: Rail,
+        /// Why, for people.
+        reason: String,
+    },
 }
 
 /// Hands notices to `tracing`, and to the user's callback or else to standard error.

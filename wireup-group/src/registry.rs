@@ -174,7 +174,7 @@ pub struct LocalRank {
 /// Ranks list themselves in `/tmp/wireup-UID`, or where `WIREUP_RUNTIME_DIR` says.
 ///
 /// ```
-/// for job in wireup_group::local_jobs()? {
+/// for job in wireup_group::internal::local_jobs()? {
 ///     println!("{}: {} of {} ranks are here", job.job(), job.ranks().len(), job.size());
 /// }
 /// # Ok::<(), wireup_group::Error>(())

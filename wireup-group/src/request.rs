@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use wireup_core::{Buffer, Error, ErrorKind, Message, OpId, Payload, Phase};
+use wireup_core::{Buffer, Error, ErrorKind, OpId, Payload, Phase};
 
+use crate::Message;
 use crate::engine::Engine;
 use crate::handover::Engine as _;
 use crate::shared::{Limit, Shared};

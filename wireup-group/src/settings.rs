@@ -17,6 +17,7 @@ use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange, Rank};
 
 pub(crate) use self::address::RootAddress;
 pub(crate) use self::environment::Environment;
+pub use self::environment::variable;
 pub(crate) use self::hostfile::{parse_hosts, read_hosts};
 pub(crate) use self::inherited::{duplicate_socket, take_root_listener};
 pub use self::values::{TransportKind, parse_duration};
@@ -50,6 +51,8 @@ pub(crate) struct Settings {
     /// Where each rank should be, or empty.
     pub(crate) expected_hosts: Vec<String>,
     pub(crate) local_rank: Option<u32>,
+    /// It counts only beside `local_rank`.
+    pub(crate) local_size: Option<u32>,
     pub(crate) runtime_dir: RuntimeDir,
     pub(crate) launcher: Launcher,
     /// What looks like a mistake but need not stop the job.

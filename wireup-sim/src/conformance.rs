@@ -19,7 +19,8 @@ mod harness;
 mod packets;
 mod waiting;
 
-/// The cases, one function each.
+/// The cases, one function each, for the macros. Their names may change.
+#[doc(hidden)]
 pub mod cases {
     pub use super::bulks::*;
     pub use super::endings::*;

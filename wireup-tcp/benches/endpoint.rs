@@ -20,7 +20,7 @@ impl Pair {
     fn poll(&mut self) {
         self.a.poll();
         self.b.poll();
-        while self.a.poll_event().or_else(|| self.b.poll_event()).is_some() {}
+        while self.a.next_event().or_else(|| self.b.next_event()).is_some() {}
     }
 
     fn connect(&mut self) -> (ConnectionId, ConnectionId) {
@@ -38,7 +38,7 @@ impl Pair {
         let count = buffers.len();
         for buffer in buffers.drain(..) {
             self.b.post_recv(ba, Tag(0), Some(buffer));
-            self.a.post_send(ab, Tag(0), &[], payload.clone());
+            self.a.post_send(ab, Tag(0), payload.clone());
         }
         while buffers.len() < count {
             self.poll();

@@ -28,7 +28,7 @@ fn main() -> Result<()> {
     };
     let request = server.post_recv(connection, GREETING, None);
     let name = received(&mut server, request)?;
-    server.post_send(connection, GREETING, &[], [b"hello, ", &name.payload()[..]].concat());
+    server.post_send(connection, GREETING, [b"hello, ", &name.payload()[..]].concat());
     close(server);
 
     client.join().expect("the client panicked")
@@ -39,7 +39,7 @@ fn client(handle: &[u8]) -> Result<()> {
     let connection = client.connect(&Address::from_bytes(handle)?)?;
 
     // There is no need to wait for the connection: the send does.
-    client.post_send(connection, GREETING, &[], &b"client"[..]);
+    client.post_send(connection, GREETING, &b"client"[..]);
     let reply = client.post_recv(connection, GREETING, None);
     let reply = received(&mut client, reply)?;
     assert_eq!(&reply.payload()[..], b"hello, client");

@@ -8,10 +8,10 @@ use wireup_core::transport::{Nic, Process, TransportInfo};
 use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange, printable};
 
 use crate::errors::setup_error;
-use crate::interfaces::{Interface, device};
+use crate::interfaces::{Interface, device, survey};
 use crate::listener::Listener;
 use crate::route::Routes;
-use crate::{TcpTransport, frame, locator, survey, sys};
+use crate::{TcpTransport, frame, locator, sys};
 
 /// Makes a [`TcpTransport`]. With no settings, it listens on every interface that is up, at ports the kernel picks.
 #[derive(Debug, Default)]
@@ -37,6 +37,7 @@ impl TcpBuilder {
     }
 
     /// Leaves `port` free for someone who may start later, such as a job's root. May be repeated.
+    #[doc(hidden)]
     pub fn avoid_port(mut self, port: u16) -> TcpBuilder {
         self.avoided_ports.push(port);
         self
@@ -45,14 +46,26 @@ impl TcpBuilder {
     /// Also accepts links from a listener that is already bound, and is not advertised. May be repeated.
     ///
     /// Dropping the transport stops the listener, also for any other copy of its descriptor.
+    #[doc(hidden)]
     pub fn also_listen(mut self, listener: TcpListener) -> TcpBuilder {
         self.adopted.push(listener);
         self
     }
 
+    /// Lists this machine's addresses: those that would be used, best first, and then the rest. It opens no listener.
+    ///
+    /// ```
+    /// let builder = wireup_tcp::TcpTransport::builder().interfaces(wireup_core::InterfaceFilter::loopback());
+    /// assert!(builder.survey()?.iter().all(|interface| interface.address.is_loopback() || !interface.used));
+    /// # Ok::<(), wireup_core::Error>(())
+    /// ```
+    pub fn survey(&self) -> Result<Vec<Interface>, Error> {
+        survey(self.interfaces.as_ref())
+    }
+
     /// Chooses the interfaces and starts to listen.
     pub fn build(self) -> Result<TcpTransport, Error> {
-        let mut routes = Routes { nics: Vec::new(), all: survey(self.interfaces.as_ref())? };
+        let mut routes = Routes { nics: Vec::new(), all: self.survey()? };
         let (mut listeners, mut nics) = (Vec::new(), Vec::new());
         for interface in routes.all.iter().filter(|interface| interface.used) {
             let mut listener = match Listener::bind(interface, self.ports, &self.avoided_ports) {

@@ -30,14 +30,7 @@ pub struct Interface {
     pub reason: String,
 }
 
-/// Lists this machine's addresses: those that would be used, best first, and then the rest. It opens no listener.
-///
-/// ```
-/// let interfaces = wireup_tcp::survey(Some(&wireup_core::InterfaceFilter::loopback()))?;
-/// assert!(interfaces.iter().all(|interface| interface.address.is_loopback() || !interface.used));
-/// # Ok::<(), wireup_core::Error>(())
-/// ```
-pub fn survey(filter: Option<&InterfaceFilter>) -> Result<Vec<Interface>, Error> {
+pub(crate) fn survey(filter: Option<&InterfaceFilter>) -> Result<Vec<Interface>, Error> {
     let table = sys::addresses().map_err(|error| setup_error("list the network interfaces", &error))?;
     Ok(choose(table, filter, speed_mbps))
 }

@@ -29,6 +29,8 @@ mod sys;
 mod transport;
 
 pub use builder::TcpBuilder;
-pub use interfaces::{Interface, survey};
-pub use locator::{locator, socket_address};
+pub use interfaces::Interface;
+#[doc(hidden)]
+pub use locator::locator;
+pub use locator::socket_address;
 pub use transport::TcpTransport;

@@ -18,7 +18,7 @@ pub fn locator(address: SocketAddr) -> Vec<u8> {
     }
 }
 
-/// The address in a [`locator`], or `None` if the bytes are not one.
+/// The address in one of this transport's locators, or `None` if the bytes are not one.
 pub fn socket_address(locator: &[u8]) -> Option<SocketAddr> {
     let (&[family, high, low], rest) = locator.split_first_chunk()?;
     let port = u16::from_be_bytes([high, low]);

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use common::endpoints::{Tcp, config, connect, endpoint, endpoint_with, receive, wait_for};
 use common::tap::Tap;
 use common::{Raw, until};
-use wireup_core::{Address, Endpoint, Error, ErrorKind, MAX_ADDRESS_BYTES, Secret, Tag, Transport};
+use wireup_core::{Address, Completion, Endpoint, Error, ErrorKind, Event, MAX_ADDRESS_BYTES, Secret, Tag, Transport};
 
 const TAG: Tag = Tag(1);
 
@@ -17,7 +17,7 @@ fn two_endpoints_hold_64_independent_connections() {
     let (listener, address) = b.listen().unwrap();
     let dialled: Vec<_> = (0..64).map(|_| a.connect(&address).unwrap()).collect();
     for (&ab, number) in dialled.iter().zip(0u8..) {
-        a.post_send(ab, TAG, &[], vec![number]);
+        a.post_send(ab, TAG, vec![number]);
     }
     let mut accepted = [None; 64];
     for _ in 0..64 {
@@ -32,13 +32,13 @@ fn two_endpoints_hold_64_independent_connections() {
     // A quarter end, and a quarter are clogged with messages that nobody takes. The rest must not notice.
     dialled[..16].iter().for_each(|&ab| a.disconnect(ab));
     for &ab in &dialled[16..32] {
-        (0..100).for_each(|_| _ = a.post_send(ab, TAG, &[], vec![0; 20_000]));
+        (0..100).for_each(|_| _ = a.post_send(ab, TAG, vec![0; 20_000]));
     }
     for number in 32..64 {
         let (ab, ba) = (dialled[number], accepted[number].unwrap());
-        a.post_send(ab, TAG, &[], vec![number as u8; 100_000]);
+        a.post_send(ab, TAG, vec![number as u8; 100_000]);
         let message = receive(&mut b, ba, TAG, &mut a);
-        b.post_send(ba, TAG, &[], message.into_payload());
+        b.post_send(ba, TAG, message.into_payload());
         assert!(**receive(&mut a, ab, TAG, &mut b).payload() == [number as u8; 100_000]);
     }
 }
@@ -60,7 +60,7 @@ fn refusal(mut dialler: Endpoint<impl Transport>, listening: &mut Tcp) -> Error 
     let error = wait_for("the refusal", || {
         dialler.poll();
         listening.poll();
-        dialler.poll_connect(connection).inspect(|ready| assert!(!ready)).err()
+        dialler.is_connected(connection).inspect(|ready| assert!(!ready)).err()
     });
     assert_eq!((error.kind(), listening.accept(listener).unwrap()), (ErrorKind::Refused, None), "{error}");
     error
@@ -107,7 +107,7 @@ fn a_recorded_handshake_holds_no_secret_and_cannot_be_replayed() {
     let mut b = endpoint_with(|c| c.secret = Some(Secret::new(SECRET)));
     let listener = b.listen().unwrap();
     let (ab, ba) = connect(&mut a, &mut b, &listener);
-    a.post_send(ab, TAG, &[], &b"pay once"[..]);
+    a.post_send(ab, TAG, &b"pay once"[..]);
     receive(&mut b, ba, TAG, &mut a);
     let packets = recorded.borrow().clone();
     assert!(!packets.concat().windows(SECRET.len()).any(|window| window == SECRET));
@@ -123,7 +123,56 @@ fn a_recorded_handshake_holds_no_secret_and_cannot_be_replayed() {
         !replayer.log.closed.is_empty()
     });
     assert_eq!(b.accept(listener.0).unwrap(), None);
-    a.post_send(ab, TAG, &[], &b"next"[..]);
+    a.post_send(ab, TAG, &b"next"[..]);
     assert_eq!(**receive(&mut b, ba, TAG, &mut a).payload(), *b"next");
     assert_eq!(b.rails(ba)[0].failures, 0, "the replay displaced the real link");
+}
+
+#[test]
+fn an_abort_gives_memory_back_without_the_peer_and_tells_it_why() {
+    let (mut a, mut b) = (endpoint(), endpoint());
+    let listening = b.listen().unwrap();
+    let ((ab, ba), (other, other_end)) = (connect(&mut a, &mut b, &listening), connect(&mut a, &mut b, &listening));
+    let (send, recv) = (a.post_send(ab, TAG, vec![7; 1 << 20]), a.post_recv(ab, TAG, None));
+    a.flush();
+    a.abort(ab, "no longer wanted");
+    let Some(Completion::SendFailed(error, payload)) = a.take(send) else { panic!("the send goes on") };
+    assert_eq!((error.kind(), payload.len()), (ErrorKind::Aborted, 1 << 20));
+    assert!(matches!(a.take(recv), Some(Completion::RecvFailed(..))));
+    let error = wait_for("the failure", || {
+        b.poll();
+        match b.next_event()? {
+            Event::Failed { connection, error, .. } if connection == ba => Some(error),
+            _ => None,
+        }
+    });
+    assert!(error.message().contains("no longer wanted"), "{error}");
+    a.post_send(other, TAG, vec![1]);
+    assert_eq!(**receive(&mut b, other_end, TAG, &mut a).payload(), [1]);
+}
+
+#[test]
+fn a_completion_that_no_poll_has_yielded_prevents_sleep() {
+    let (mut a, mut b) = (endpoint(), endpoint());
+    let listening = b.listen().unwrap();
+    let (ab, _) = connect(&mut a, &mut b, &listening);
+    a.abort(ab, "done");
+    a.poll();
+    assert_eq!(a.prepare_wait(), None);
+    a.post_send(ab, TAG, vec![1]);
+    assert_eq!(a.prepare_wait(), Some(std::time::Duration::ZERO));
+    a.poll();
+    assert_eq!(a.prepare_wait(), None);
+}
+
+#[test]
+fn only_an_inbound_connection_names_its_listener() {
+    let (mut a, mut b) = (endpoint(), endpoint());
+    let (_other, listening) = (b.listen().unwrap(), b.listen().unwrap());
+    connect(&mut a, &mut b, &listening);
+    let named = |end: &mut Tcp| {
+        std::iter::from_fn(|| end.next_event())
+            .find_map(|event| if let Event::Connected { listener, .. } = event { Some(listener) } else { None })
+    };
+    assert_eq!((named(&mut a), named(&mut b)), (Some(None), Some(Some(listening.0))));
 }

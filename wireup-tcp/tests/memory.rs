@@ -49,8 +49,8 @@ fn an_endpoint_survives_10_000_peers_coming_and_dying() {
         for _ in 0..500 {
             let mut peer = endpoint();
             let (to_server, to_peer) = connect(&mut peer, &mut server, &listener);
-            peer.post_send(to_server, Tag(0), &[], vec![1; 100]);
-            peer.post_send(to_server, Tag(1), &[], vec![1; 1000]);
+            peer.post_send(to_server, Tag(0), vec![1; 100]);
+            peer.post_send(to_server, Tag(1), vec![1; 1000]);
             receive(&mut server, to_peer, Tag(0), &mut peer);
             dying.push((to_peer, server.post_recv(to_peer, Tag(2), None)));
         }
@@ -62,8 +62,8 @@ fn an_endpoint_survives_10_000_peers_coming_and_dying() {
             assert!(matches!(completion, Completion::RecvFailed(..)));
             server.disconnect(to_peer);
         }
-        let events = std::iter::from_fn(|| server.poll_event());
-        assert_eq!(events.filter(|event| matches!(event, Event::Failed(..))).count(), 500);
+        let events = std::iter::from_fn(|| server.next_event());
+        assert_eq!(events.filter(|event| matches!(event, Event::Failed { .. })).count(), 500);
         if batch == 5 {
             warm = (LIVE_BYTES.get(), descriptors());
         }

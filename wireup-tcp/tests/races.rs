@@ -33,7 +33,7 @@ fn an_end_that_stops_polling_once_it_has_its_connection_strands_nobody() {
             step += 1;
             if connector_runs && !connected {
                 a.poll();
-                connected = a.poll_connect(ab).unwrap();
+                connected = a.is_connected(ab).unwrap();
             } else if !connector_runs && !accepted {
                 b.poll();
                 accepted = b.accept(listener).unwrap().is_some();
@@ -132,7 +132,7 @@ fn sends_on_unconnected_endpoints_wait_and_a_sleeping_peer_holds_up_no_other() {
         let (listener, address) = peer.listen().unwrap();
         let connection = a.connect(&address).unwrap();
         for (len, number) in [8, 100_000, 0].into_iter().zip(0..) {
-            a.post_send(connection, TAG, &[number], vec![number; len]);
+            a.post_send_with_header(connection, TAG, &[number], vec![number; len]);
         }
         listeners.push(listener);
     }
@@ -165,7 +165,7 @@ fn a_header_overwritten_after_a_send_during_wire_up_arrives_intact() {
     // One send at each step of the handshake, and some after it.
     for number in 0..16 {
         header.fill(number);
-        a.post_send(ab, TAG, &header, vec![number; if number % 3 == 0 { 50_000 } else { 5 }]);
+        a.post_send_with_header(ab, TAG, &header, vec![number; if number % 3 == 0 { 50_000 } else { 5 }]);
         header.fill(0xff);
         if number % 2 == 0 { a.poll() } else { b.poll() }
     }

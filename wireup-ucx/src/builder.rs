@@ -126,8 +126,10 @@ impl UcxBuilder {
         let mut info = TransportInfo::new("ucx", process, vec![Nic::new(name, None, locator.encode())]);
         let names = used().map(|resource| format!("{}/{}", resource.transport, resource.device));
         info.detail = format!("UCX {} ({})", crate::version(), join(names, ", "));
-        UcxTransport::new(worker, address, listeners, locator, host, info, random()? as u32)
-            .map_err(|error| self.unavailable(&format!("cannot be polled: {}", side::link_error(&error))))
+        let mut transport = UcxTransport::new(worker, address, listeners, locator, host, info, random()? as u32)
+            .map_err(|error| self.unavailable(&format!("cannot be polled: {}", side::link_error(&error))))?;
+        transport.has_cma = used().any(|resource| resource.transport == "cma");
+        Ok(transport)
     }
 
     fn judge(&self, host: &Host) -> Result<Vec<Resource>, Error> {
@@ -165,8 +167,8 @@ impl UcxBuilder {
         }
         let has = |transport: &str| resources.iter().any(|resource| resource.used && resource.transport == transport);
         // Such endpoints also go without `cma`, the single copy between processes, since a reader cannot be shut out of a
-        // payload whose send was cancelled. With a side channel the reader finds that out: see `on_fetched`. Nothing
-        // could undo a late write, so this is not for those who may have asked for a scheme in which the sender writes.
+        // payload whose send was cancelled. With a side channel the reader finds that out: see `on_fetched`. A late
+        // write costs the receiver its buffer, so this is not for those who may have asked that the sender write.
         let reader_checks = self.addressing == Addressing::WorkerAddress && self.users_value("RNDV_SCHEME").is_none();
         if has("cma") && reader_checks && ffi::version() >= (1, 13, 0) {
             unless_set("CMA_", "MEMORY_INVALIDATE", "y".to_owned());

@@ -19,8 +19,6 @@ pub use builder::{Addressing, UcxBuilder};
 pub use resources::Resource;
 pub use transport::UcxTransport;
 
-use wireup_core::{Error, InterfaceFilter};
-
 /// The version of the UCX library that this process has loaded, which need not be the one it was built with.
 ///
 /// ```
@@ -29,13 +27,4 @@ use wireup_core::{Error, InterfaceFilter};
 pub fn version() -> String {
     let (major, minor, release) = ffi::version();
     format!("{major}.{minor}.{release}")
-}
-
-/// What UCX offers here, and what would be used under `interfaces`. Short for [`UcxBuilder::survey`].
-pub fn survey(interfaces: Option<&InterfaceFilter>) -> Result<Vec<Resource>, Error> {
-    let builder = UcxTransport::builder();
-    match interfaces {
-        Some(filter) => builder.interfaces(filter.clone()).survey(),
-        None => builder.survey(),
-    }
 }

@@ -58,7 +58,8 @@ impl Routes {
 
     /// The endpoint to the sender of `offer` that a `generation` later than its own would replace.
     pub fn superseded(&self, offer: &Offer, generation: u32) -> Option<EndpointId> {
-        self.peers.get(&offer.worker)?.current.filter(|_| self.generation(offer.worker) < generation)
+        let ahead = generation.saturating_sub(self.generation(offer.worker));
+        self.peers.get(&offer.worker)?.current.filter(|_| (1..=MAX_GENERATIONS_BEHIND).contains(&ahead))
     }
 
     /// The endpoint of this `generation` to the sender of `offer`, made if need be.

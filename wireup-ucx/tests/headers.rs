@@ -54,10 +54,10 @@ fn through_wireup_every_header_arrives_intact() {
         let mut endpoint = Endpoint::new(open(path), Config::default()).unwrap();
         let connection = endpoint.connect(&Address::from_bytes(&from_hex(address)).unwrap()).unwrap();
         send_all(|header, payload| {
-            endpoint.post_send(connection, Tag(1), header, payload);
+            endpoint.post_send_with_header(connection, Tag(1), header, payload);
             endpoint.flush();
         });
-        assert_eq!(endpoint.poll_connect(connection), Ok(false), "the sends were meant to be early");
+        assert_eq!(endpoint.is_connected(connection), Ok(false), "the sends were meant to be early");
         let done = watch_input();
         while !done() {
             endpoint.wait(Some(Duration::from_millis(10)));

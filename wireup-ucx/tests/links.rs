@@ -152,6 +152,24 @@ fn a_bulk_is_not_read_from_memory_that_its_sender_has_taken_back() {
 
 #[test]
 #[ignore = "needs UCX, in a network namespace"]
+fn a_bulk_is_not_written_to_memory_that_its_receiver_has_taken_back() {
+    // As a configuration file could have it, unknown to wireup.
+    let invalidate =
+        if wireup_ucx::version().as_str() < "1.17" { "MEMORY_INVALIDATE" } else { "CMA_MEMORY_INVALIDATE" };
+    let builder = loopback().option("TLS", "sm").option("RNDV_SCHEME", "put_zcopy").option(invalidate, "y");
+    let (mut a, mut b) = (End::new(builder.clone().build().unwrap()), End::new(builder.build().unwrap()));
+    let (ab, ba) = link(&mut a, &mut b);
+    assert_carries(&mut a, &mut b, ab);
+    a.transport.send_bulk(ab, 1, &vec![1; 1 << 20].into()).unwrap();
+    b.until("the place", |log| log.placed == 2);
+    b.transport.abort(ba);
+    b.until("the buffer", |log| log.unfilled == 1);
+    (0..1000).for_each(|_| a.transport.poll_link(ab, &mut a.log));
+    assert!(b.log.last_unfilled.iter().all(|&byte| byte == 0), "the sender wrote to it");
+}
+
+#[test]
+#[ignore = "needs UCX, in a network namespace"]
 fn links_work_after_dials_that_only_the_listener_made_an_endpoint_for() {
     for path in ["tcp", "sm"] {
         let (mut a, mut b) = pair(path);

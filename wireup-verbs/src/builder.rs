@@ -8,14 +8,14 @@ use crate::ffi::SLOT_BYTES;
 use crate::link::MAX_BULK_BYTES;
 use crate::rail::Rail;
 use crate::side::{self, Door};
-use crate::survey::{self, Found};
+use crate::survey::{self, Found, Port};
 use crate::wire::Locator;
 use crate::{VerbsTransport, host};
 
 /// Settings for a [`VerbsTransport`]. With none, every active port is a rail.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Builder {
+pub struct VerbsBuilder {
     devices: Option<String>,
     interfaces: Option<InterfaceFilter>,
     listen_ports: Option<PortRange>,
@@ -26,21 +26,21 @@ fn error(kind: ErrorKind, message: impl AsRef<str>) -> Error {
     Error::new(kind, Phase::Setup, message)
 }
 
-impl Builder {
+impl VerbsBuilder {
     /// Uses only these devices, written `name[:port],...`, best first. Names are exact.
-    pub fn devices(mut self, devices: &str) -> Builder {
+    pub fn devices(mut self, devices: &str) -> VerbsBuilder {
         self.devices = Some(devices.to_owned());
         self
     }
 
     /// Limits where the TCP side channel listens. Where a RoCE port has several routable GIDs, it also chooses among them.
-    pub fn interfaces(mut self, filter: InterfaceFilter) -> Builder {
+    pub fn interfaces(mut self, filter: InterfaceFilter) -> VerbsBuilder {
         self.interfaces = Some(filter);
         self
     }
 
     /// Limits the TCP ports of the side channel. It needs one on each address that it uses.
-    pub fn listen_ports(mut self, range: PortRange) -> Builder {
+    pub fn listen_ports(mut self, range: PortRange) -> VerbsBuilder {
         self.listen_ports = Some(range);
         self
     }
@@ -48,9 +48,26 @@ impl Builder {
     /// Whether memory from `allocate` is opened to a peer through a memory window, where the device has them, or
     /// through a registration for each transfer. The default is windows, except on Soft-RoCE, which lets a peer write
     /// past a window's end into the rest of the allocation.
-    pub fn memory_windows(mut self, enabled: bool) -> Builder {
+    pub fn memory_windows(mut self, enabled: bool) -> VerbsBuilder {
         self.memory_windows = Some(enabled);
         self
+    }
+
+    /// Lists the RDMA ports, and which of them these settings would use.
+    ///
+    /// ```
+    /// match wireup_verbs::VerbsTransport::builder().survey() {
+    ///     Ok(ports) => ports.iter().for_each(|port| println!("{}: {}", port.name, port.reason)),
+    ///     Err(error) => assert!(error.message().contains("no RDMA")),
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// If the devices are malformed, or the machine has no RDMA device at all. The message says what to check.
+    pub fn survey(&self) -> Result<Vec<Port>, Error> {
+        let list: Option<DeviceList> = self.devices.as_deref().map(str::parse).transpose()?;
+        let found = survey::find(list.as_ref(), self.interfaces.as_ref(), &host::addresses()?)?;
+        Ok(found.into_iter().map(|found| found.port).collect())
     }
 
     /// Opens the ports and starts to listen.

@@ -28,6 +28,6 @@ mod survey;
 mod transport;
 mod wire;
 
-pub use builder::Builder;
-pub use survey::{Port, survey};
+pub use builder::VerbsBuilder;
+pub use survey::Port;
 pub use transport::VerbsTransport;

@@ -9,7 +9,7 @@ use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase};
 
 use crate::choice::{DeviceList, Fabric, GidEntry, choose_gid};
 use crate::ffi::Device;
-use crate::host::{self, Address};
+use crate::host::Address;
 
 /// One port of an RDMA device, and whether a transport would use it.
 #[derive(Clone, Debug)]
@@ -29,22 +29,6 @@ pub struct Port {
     pub used: bool,
     /// Why, or why not.
     pub reason: String,
-}
-
-/// Lists the RDMA ports as a transport built with the same `devices` and `interfaces` would see them.
-///
-/// ```
-/// match wireup_verbs::survey(None, None) {
-///     Ok(ports) => ports.iter().for_each(|port| println!("{}: {}", port.name, port.reason)),
-///     Err(error) => assert!(error.message().contains("no RDMA")),
-/// }
-/// ```
-///
-/// # Errors
-/// If `devices` is malformed, or the machine has no RDMA device at all. The message says what to check.
-pub fn survey(devices: Option<&str>, interfaces: Option<&InterfaceFilter>) -> Result<Vec<Port>, Error> {
-    let list = devices.map(str::parse).transpose()?;
-    Ok(find(list.as_ref(), interfaces, &host::addresses()?)?.into_iter().map(|found| found.port).collect())
 }
 
 pub(crate) struct Found {

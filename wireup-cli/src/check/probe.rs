@@ -201,7 +201,7 @@ impl Findings {
             if self.links_to(peer).is_empty() || late.contains_key(&peer) || self.bad_peers.contains_key(&peer) {
                 continue;
             }
-            let mut ping = session.group.ping(peer);
+            let mut ping = session.group.post_ping(peer);
             match session.finish(&mut ping, deadline.min(Instant::now() + STALL)) {
                 Some(rails) => self.answered(peer, rails.unwrap_or_default()),
                 None => drop(late.insert(peer, ping)),
@@ -215,7 +215,7 @@ impl Findings {
         for _ in 0..50 {
             suspects.retain(|&peer| Instant::now() < until && self.links[self.links_to(peer)].iter().any(is_long));
             for &peer in suspects.iter().take_while(|_| Instant::now() < until) {
-                let rails = session.finish(&mut session.group.ping(peer), until);
+                let rails = session.finish(&mut session.group.post_ping(peer), until);
                 self.answered(peer, rails.and_then(Result::ok).unwrap_or_default());
             }
         }

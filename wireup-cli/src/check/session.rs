@@ -126,7 +126,7 @@ impl<'a> Session<'a> {
             match self.inbox.as_mut().map(Request::test) {
                 Some(Ok(Some(message))) => {
                     self.inbox = Some(self.group.post_recv(ANY_RANK, NOTES, None));
-                    if let (Some(sender), Ok(note)) = (message.source(), postcard::from_bytes(message.payload())) {
+                    if let (sender, Ok(note)) = (message.source(), postcard::from_bytes(message.payload())) {
                         self.handle(sender, note);
                     }
                 }

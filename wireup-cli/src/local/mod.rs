@@ -11,7 +11,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
-use wireup_group::{Builder, printable};
+use wireup_group::Builder;
+use wireup_group::internal::printable;
 
 use self::supervisor::{Graces, Supervisor};
 use crate::args::Run;

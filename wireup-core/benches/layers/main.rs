@@ -85,7 +85,7 @@ fn delivery(c: &mut Criterion) {
             b.iter(|| {
                 for buffer in buffers.drain(..) {
                     pair.ends[1].post_recv(far, Tag(0), Some(buffer));
-                    pair.ends[0].post_send(near, Tag(0), &[], payload.clone());
+                    pair.ends[0].post_send(near, Tag(0), payload.clone());
                 }
                 while buffers.len() < window {
                     pair.poll();

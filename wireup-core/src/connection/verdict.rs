@@ -123,7 +123,7 @@ impl Connection {
             }
             Verdict::LinkLost(problem) => self.error(PeerFailed, Transfer, format_args!("was cut off: {problem}")),
             Verdict::Undelivered => self.error(
-                TimedOut,
+                ErrorKind::Undelivered,
                 Close,
                 format_args!("had not taken all that was sent to it by the deadline{}", aside()),
             ),

@@ -101,7 +101,7 @@ impl<T: Transport> Job<T> {
             }
             self.sides[side].hub.stop_receiving(Source::Any, &error);
         }
-        self.push_event(JobEvent::PeerFailed(error));
+        self.push_event(JobEvent::GroupFailed(error));
     }
 
     /// Puts the cause ahead of the goodbye, so that no peer blames a rank that only gave up.

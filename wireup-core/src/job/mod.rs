@@ -87,8 +87,10 @@ pub enum JobEvent {
     Joined,
     /// A rank has closed.
     PeerLeft(Rank),
-    /// The ranks that the error blames have failed, and perhaps the group with them.
+    /// The ranks that the error blames have failed, and the group goes on.
     PeerFailed(Error),
+    /// The group has failed.
+    GroupFailed(Error),
     /// A rail to a rank has been proven.
     RailUp(Rank, Rail),
     /// A rail to a rank has failed, for this reason.

@@ -121,7 +121,7 @@ impl<T: Transport> Job<T> {
             phase: self.phase(),
             present: if heard.is_some() { absent.complement(self.size) } else { self.rank().into_iter().collect() },
             hosts: named.iter().take(MAX_HOSTS).filter_map(|rank| Some((rank, self.host_of(rank)?))).collect(),
-            error: self.failure().map(Error::to_string),
+            error: self.failure().cloned(),
             missing,
             left,
             failed,

@@ -16,6 +16,10 @@ use crate::watch::Subject;
 /// Every rank must call the same collectives in the same order. They never wait behind messages that the application
 /// has not taken. One that needs a rank which has left or failed fails the whole group, under any policy.
 ///
+/// One that [times out](Group::within) has been entered, and goes on in the background. If this rank's next collective
+/// is of the same kind, timed, untimed or posted, it takes that one up again. With other bytes it is
+/// [`ErrorKind::Usage`].
+///
 /// Broadcast and allgather are meant for what start-up exchanges, such as ids and addresses. They are not tuned for
 /// bulk data, and always travel over TCP.
 ///
@@ -47,17 +51,18 @@ impl Group {
 
     /// Enters a barrier now, to wait for it later. Up to 4,096 collectives may be posted.
     pub fn post_barrier(&self) -> Request<()> {
-        self.post_collective(self.barrier_machine())
+        self.post_collective(self.barrier_machine(), &[])
     }
 
     /// The posted form of [`broadcast`](Group::broadcast).
     pub fn post_broadcast(&self, root: Rank, bytes: &[u8]) -> Request<Vec<u8>> {
-        self.post_collective(self.broadcast_machine(root, bytes))
+        let bytes = self.own_share(root, bytes);
+        self.post_collective(self.broadcast_machine(root, bytes), bytes)
     }
 
     /// The posted form of [`allgather`](Group::allgather).
     pub fn post_allgather(&self, bytes: &[u8]) -> Request<Vec<Vec<u8>>> {
-        self.post_collective(self.allgather_machine(bytes))
+        self.post_collective(self.allgather_machine(bytes), bytes)
     }
 
     fn barrier_machine(&self) -> Result<Machine, Error> {
@@ -66,8 +71,12 @@ impl Group {
         Ok(Machine::Barrier(barrier))
     }
 
+    fn own_share<'a>(&self, root: Rank, bytes: &'a [u8]) -> &'a [u8] {
+        if root == self.rank() { bytes } else { &[] }
+    }
+
     fn broadcast_machine(&self, root: Rank, bytes: &[u8]) -> Result<Machine, Error> {
-        let bytes = self.copy_to_send(if root == self.rank() { bytes } else { &[] })?;
+        let bytes = self.copy_to_send(bytes)?;
         Ok(Machine::Broadcast(Broadcast::new(self.rank().0, self.size(), root.0, bytes).map_err(misuse)?, root))
     }
 
@@ -76,13 +85,13 @@ impl Group {
         Ok(Machine::Allgather(Allgather::new(self.rank().0, self.size(), bytes).map_err(misuse)?))
     }
 
-    fn post_collective<T: Output>(&self, machine: Result<Machine, Error>) -> Request<T> {
+    fn post_collective<T: Output>(&self, machine: Result<Machine, Error>, given: &[u8]) -> Request<T> {
         fn finish<T: Output>(engine: &mut Engine, ticket: &mut Ticket) -> Option<Result<T, Error>> {
             let Subject::Collective(number) = ticket.subject else { return None };
             Some(engine.collectives.take(number)?.map(T::from_parts))
         }
         let posted = self.shared.handover.with(|engine| {
-            let number = engine.collectives.post(machine?, None);
+            let number = engine.collectives.post(machine?, given, None);
             engine.flush();
             number
         });
@@ -93,31 +102,30 @@ impl Group {
     }
 }
 
-/// A collective that times out has been entered, and goes on in the background. If this rank's next collective is the
-/// same call, it takes that one up again, with the bytes that it was first given.
 impl Timed<'_> {
     /// [`Group::barrier`].
     pub fn barrier(self) -> Result<(), Error> {
-        self.run(self.group.barrier_machine()?)
+        self.run(self.group.barrier_machine()?, &[])
     }
 
     /// [`Group::broadcast`].
     pub fn broadcast(self, root: Rank, bytes: &[u8]) -> Result<Vec<u8>, Error> {
-        self.run(self.group.broadcast_machine(root, bytes)?)
+        let bytes = self.group.own_share(root, bytes);
+        self.run(self.group.broadcast_machine(root, bytes)?, bytes)
     }
 
     /// [`Group::allgather`].
     pub fn allgather(self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        self.run(self.group.allgather_machine(bytes)?)
+        self.run(self.group.allgather_machine(bytes)?, bytes)
     }
 
-    fn run<T: Output>(self, machine: Machine) -> Result<T, Error> {
+    fn run<T: Output>(self, machine: Machine, given: &[u8]) -> Result<T, Error> {
         let (shared, kind) = (&self.group.shared, machine.kind());
         // Posted and waited for under one lock: between two, it would look like work left to the standby thread.
         let (mut machine, mut posted) = (Some(machine), None);
         let result = shared.block(self.limit, Subject::Collective(u64::MAX), |engine| {
             if let Some(machine) = machine.take() {
-                match engine.collectives.post(machine, self.limit.patience()) {
+                match engine.collectives.post(machine, given, self.limit.patience()) {
                     Ok(number) => posted = Some(number),
                     Err(error) => return Some(Err(error)),
                 }
@@ -126,7 +134,7 @@ impl Timed<'_> {
             engine.collectives.take(posted?)
         });
         if let (Err(_), Some(number)) = (&result, posted) {
-            shared.handover.with(|engine| engine.collectives.interrupt(number, kind));
+            shared.handover.with(|engine| engine.collectives.interrupt(number, kind, given));
         }
         result?.map(T::from_parts)
     }

@@ -53,7 +53,7 @@ impl Group {
 
     /// Measures a round trip on every ready rail to `peer`, connecting first if need be. It yields the
     /// [`rails`](Group::rails) once each of those has answered or gone down.
-    pub fn ping(&self, peer: Rank) -> Request<Vec<RailInfo>> {
+    pub fn post_ping(&self, peer: Rank) -> Request<Vec<RailInfo>> {
         let request = self.post_to(peer, Subject::Ping(peer), finish_ping);
         if peer.0 >= self.size() {
             return request;

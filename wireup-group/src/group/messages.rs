@@ -1,48 +1,22 @@
 //! Sending and receiving.
 
-use smallvec::SmallVec;
 use wireup_core::internal::Lane;
-use wireup_core::{Buffer, EAGER_BYTES, Error, ErrorKind, Message, Payload, Phase, Rail, Rank, Tag};
+use wireup_core::{Buffer, EAGER_BYTES, Error, ErrorKind, Payload, Phase, Rail, Rank, Tag};
 
 use super::{Group, Timed};
-use crate::Request;
 use crate::engine::Engine;
 use crate::handover::Engine as _;
 use crate::request::{Extra, Ticket};
 use crate::watch::Subject;
+use crate::{Envelope, Message, Request};
 
 /// In place of a rank: receive from whichever has a message with the tag.
 pub const ANY_RANK: Option<Rank> = None;
 
-/// All of a message but its payload, from [`Group::recv_into`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Envelope {
-    source: Rank,
-    tag: Tag,
-    header: SmallVec<[u8; 24]>,
-}
-
-impl Envelope {
-    /// The rank that sent it.
-    pub fn source(&self) -> Rank {
-        self.source
-    }
-
-    /// The tag that it was sent with.
-    pub fn tag(&self) -> Tag {
-        self.tag
-    }
-
-    /// The header that it was sent with, often empty.
-    pub fn header(&self) -> &[u8] {
-        &self.header
-    }
-}
-
 /// # Messages
 ///
 /// Messages from one rank with one tag arrive exactly once and in order, or that rank is reported failed. A rank may
-/// send to itself. A message of up to [`EAGER_BYTES`] leaves at once, if the receiver's budget has room. A larger one
+/// send to itself. A message of up to [`EAGER_BYTES`] leaves at once, if the receiver has room for it. A larger one
 /// moves when a receive matches it, so it holds up no other tag.
 impl Group {
     /// Sends a copy of `payload`, and waits only while too much is already queued for that rank. Its failure may
@@ -123,7 +97,8 @@ impl Group {
     }
 
     /// Like [`post_recv`](Group::post_recv), but a message over [`EAGER_BYTES`] crosses only `rail`, which is one of
-    /// [`rails`](Group::rails). It is for testing rails one by one.
+    /// [`rails`](Group::rails). It is for `wireup check`, and is no part of the public API.
+    #[doc(hidden)]
     pub fn post_recv_on(
         &self,
         from: Rank,
@@ -204,8 +179,7 @@ impl Timed<'_> {
         let capacity = buffer.capacity();
         match self.receive(from.into(), tag, Some(std::mem::take(buffer))) {
             Ok(message) => {
-                let source = message.source().unwrap_or_default();
-                let envelope = Envelope { source, tag, header: SmallVec::from_slice(message.header()) };
+                let envelope = message.envelope();
                 *buffer = message.into_payload();
                 Ok(envelope)
             }

@@ -20,8 +20,8 @@ pub(super) fn finalize_at_exit() {
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| {
         PID.store(std::process::id(), Ordering::Relaxed);
-        // SAFETY: `finalize` takes no arguments and does not unwind. If this code is in a library that is unloaded,
-        // the C library runs the handler then.
+        // SAFETY: `finalize` takes no arguments and does not unwind. It can leave a thread behind, so a shared library
+        // that holds this code and may be unloaded has to be linked with `-z nodelete`: see docs/launchers.md.
         unsafe { libc::atexit(finalize) };
     });
 }

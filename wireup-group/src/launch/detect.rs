@@ -216,22 +216,25 @@ fn way(place: Place, env: &Environment, settings: &Settings, is_only_launcher: b
     Ok(channel.map_or(Way::None, Way::Channel))
 }
 
-/// The job's name and attempt, and the local rank. None is worth failing for.
+/// The job's name and attempt, and the local rank and size. None is worth failing for.
 fn describe_job(place: Place, env: &Environment, settings: &mut Settings) {
     let named = |prefix, variable| launcher_text(env, variable).map(|name| format!("{prefix}-{name}"));
-    let (job, local_rank) = match place.kind {
+    let number = |variable| env.parse(variable, parse_number).ok().flatten();
+    let (job, local_rank, local_size) = match place.kind {
         kind if is_slurm(kind, env) => {
             settings.attempt = settings.attempt.take().or_else(|| slurm::attempt(env));
-            (Some(slurm::job_name(env)), "SLURM_LOCALID")
+            (Some(slurm::job_name(env)), "SLURM_LOCALID", slurm::local_ranks(env).map(|ranks| ranks.len() as u32))
         }
-        Kind::Torchrun => (named("torchrun", "TORCHELASTIC_RUN_ID"), "LOCAL_RANK"),
-        Kind::Plain => (None, "LOCAL_RANK"),
-        Kind::Pmi => (named("pmi", "PMI_KVSNAME"), "MPI_LOCALRANKID"),
-        Kind::Pmix => (named("pmix", "PMIX_NAMESPACE"), "OMPI_COMM_WORLD_LOCAL_RANK"),
+        Kind::Torchrun => (named("torchrun", "TORCHELASTIC_RUN_ID"), "LOCAL_RANK", number("LOCAL_WORLD_SIZE")),
+        Kind::Plain => (None, "LOCAL_RANK", number("LOCAL_WORLD_SIZE")),
+        Kind::Pmi => (named("pmi", "PMI_KVSNAME"), "MPI_LOCALRANKID", number("MPI_LOCALNRANKS")),
+        Kind::Pmix => {
+            (named("pmix", "PMIX_NAMESPACE"), "OMPI_COMM_WORLD_LOCAL_RANK", number("OMPI_COMM_WORLD_LOCAL_SIZE"))
+        }
         Kind::Wireup | Kind::Mute(..) | Kind::Slurm => return,
     };
     settings.job = settings.job.take().or(job);
-    settings.local_rank = env.parse(local_rank, parse_number).ok().flatten();
+    (settings.local_rank, settings.local_size) = (number(local_rank), local_size);
 }
 
 fn launcher_text<'a>(env: &'a Environment, variable: &str) -> Option<&'a str> {

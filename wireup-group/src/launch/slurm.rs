@@ -37,7 +37,7 @@ fn nodes(env: &Environment) -> Result<Option<Vec<String>>, Error> {
 }
 
 /// The ranks on this node.
-fn local_ranks(env: &Environment) -> Option<Vec<usize>> {
+pub(super) fn local_ranks(env: &Environment) -> Option<Vec<usize>> {
     env.text("SLURM_GTIDS")?.split(',').map(|rank| rank.trim().parse().ok()).collect()
 }
 

@@ -114,6 +114,11 @@ fn parent_of(pid: &str) -> Option<u32> {
     str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
 }
 
+/// One variable of this process, read as the settings are.
+pub fn variable(name: &str) -> Option<Vec<u8>> {
+    Some(clean(std::env::var_os(name)?.as_bytes()).to_vec()).filter(|value| !value.is_empty())
+}
+
 /// Env files, unlike shells, leave quotes and carriage returns in the value.
 fn clean(value: &[u8]) -> &[u8] {
     let value = str::from_utf8(value).map_or(value.trim_ascii(), |text| text.trim().as_bytes());

@@ -65,6 +65,7 @@ fn a_collective_that_timed_out_is_taken_up_again() {
     for _ in 0..3 {
         assert_eq!(a.within(MOMENT).allgather(b"a").unwrap_err().kind(), ErrorKind::TimedOut);
     }
+    assert_eq!(a.within(MOMENT).allgather(b"other").unwrap_err().kind(), ErrorKind::Usage);
     assert_eq!(b.allgather(b"b").unwrap(), [b"a", b"b"]);
     assert_eq!(a.within(PATIENCE).allgather(b"a").unwrap(), [b"a", b"b"]);
 

@@ -35,10 +35,10 @@ fn r6_ranks_first_talk_after_the_root_has_gone() {
     let mut groups = groups_with(8, |builder| builder);
     groups.remove(0).close().unwrap();
     let (a, b) = (&groups[2], &groups[4]);
-    eventually(|| a.poll_event() == Some(Event::PeerLeft(Rank(0))));
+    eventually(|| matches!(a.poll_event(), Some(Event::PeerLeft { rank: Rank(0), .. })));
     assert!(a.rails(b.rank()).is_empty());
     a.send(b.rank(), TAG, b"hello").unwrap();
-    assert_eq!(b.within(PATIENCE).recv(ANY_RANK, TAG).unwrap().source(), Some(a.rank()));
+    assert_eq!(b.within(PATIENCE).recv(ANY_RANK, TAG).unwrap().source(), a.rank());
     assert_blames(&a.send(Rank(0), TAG, b"late").unwrap_err(), ErrorKind::PeerLeft, "0");
     assert_blames(&b.within(PATIENCE).recv(Rank(0), TAG).unwrap_err(), ErrorKind::PeerLeft, "0");
     run(groups, |group| assert_eq!(group.failure(), None));
@@ -89,7 +89,7 @@ fn closing_is_bounded_when_a_live_peer_never_receives() {
     let [a, _b] = groups();
     let mut unsent = a.post_send(Rank(1), TAG, vec![0; 1 << 20]);
     let mut unreceived = a.post_recv(Rank(1), TAG, None);
-    assert_eq!(a.close_within(MOMENT).unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(a.close_within(MOMENT).unwrap_err().kind(), ErrorKind::Undelivered);
     assert!(unsent.test().is_err() && unreceived.test().is_err());
     assert_eq!(unsent.reclaim().unwrap().len(), 1 << 20);
 }

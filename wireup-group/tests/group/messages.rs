@@ -92,7 +92,7 @@ fn a_rank_sends_to_itself() {
         send.wait_timeout(PATIENCE).unwrap();
     }
     group.send(Rank(0), TAG, b"borrowed").unwrap();
-    assert_eq!(group.recv(ANY_RANK, TAG).unwrap().source(), Some(Rank(0)));
+    assert_eq!(group.recv(ANY_RANK, TAG).unwrap().source(), Rank(0));
 }
 
 #[test]
@@ -243,7 +243,7 @@ fn a_mesh_is_pinged_and_tested_rail_by_rail() {
             drop(group.post_send(peer, TAG, pattern(peer.index(), 100_000)));
         }
         for peer in (0..5).map(Rank).filter(|&peer| peer != group.rank()) {
-            let rails = group.ping(peer).wait_timeout(PATIENCE).unwrap();
+            let rails = group.post_ping(peer).wait_timeout(PATIENCE).unwrap();
             let rail = rails.iter().find(|rail| rail.state == RailState::Ready).unwrap();
             assert!(rail.rtt.is_some() && (rail.device == "lo" || group.transport_name() != "tcp"));
             let message = group.post_recv_on(peer, TAG, None, rail.rail).wait().unwrap();

@@ -73,7 +73,7 @@ fn f7_a_killed_rank_is_named_everywhere_and_closing_ends() {
     drop(victim);
     each(groups, |group| {
         assert_blames(&group.within(PATIENCE).barrier().unwrap_err(), ErrorKind::PeerFailed, "5");
-        assert_ne!(group.close().map_err(|error| error.kind()), Err(ErrorKind::TimedOut));
+        assert_ne!(group.close().map_err(|error| error.kind()), Err(ErrorKind::Undelivered));
     });
 }
 
@@ -90,7 +90,7 @@ fn under_isolation_the_others_carry_on() {
     let Some((groups, victim)) = with_victim(4, FailurePolicy::Isolate) else { return };
     drop(victim);
     each(&groups, |group| {
-        eventually(|| matches!(group.wait_event(MOMENT), Some(Event::PeerFailed(_))));
+        eventually(|| matches!(group.wait_event(MOMENT), Some(Event::PeerFailed { .. })));
         assert_blames(&group.send(Rank(3), TAG, &[]).unwrap_err(), ErrorKind::PeerFailed, "3");
         assert_blames(&group.connect_all().unwrap_err(), ErrorKind::PeerFailed, "3");
         group.send(Rank((group.rank().0 + 1) % 3), TAG, b"alive").unwrap();

@@ -40,7 +40,7 @@ fn received<T: Transport, const N: usize>(ends: [&mut Endpoint<T>; N], op: OpId)
 fn connect<T: Transport>(a: &mut Endpoint<T>, b: &mut Endpoint<T>) -> (ConnectionId, ConnectionId) {
     let (listener, address) = b.listen().unwrap();
     let ab = a.connect(&address).unwrap();
-    until("`connect`", [a, b], |[a, _]| a.poll_connect(ab).unwrap().then_some(()));
+    until("`connect`", [a, b], |[a, _]| a.is_connected(ab).unwrap().then_some(()));
     // The connector is not polled from here on (I2).
     (ab, until("`accept`, with the connector asleep", [b], |[b]| b.accept(listener).unwrap()))
 }
@@ -51,8 +51,8 @@ pub fn endpoints_exchange_messages_of_every_size<T: Transport>(factory: &mut dyn
     let (ab, ba) = connect(&mut a, &mut b);
     let sizes = [0, 1, 3_000_001, 8, EAGER_BYTES, EAGER_BYTES + 1, 5000, 300_000];
     for (len, seed) in sizes.into_iter().zip(0..) {
-        a.post_send(ab, Tag(1), &[seed], pattern(seed.into(), len));
-        b.post_send(ba, Tag(1), &[seed], pattern(seed.into(), len));
+        a.post_send_with_header(ab, Tag(1), &[seed], pattern(seed.into(), len));
+        b.post_send_with_header(ba, Tag(1), &[seed], pattern(seed.into(), len));
     }
     for (len, seed) in sizes.into_iter().zip(0..) {
         let (at_a, at_b) = (a.post_recv(ab, Tag(1), None), b.post_recv(ba, Tag(1), Some(Buffer::zeroed(len + 9))));
@@ -70,7 +70,7 @@ pub fn early_sends_wait_with_their_headers<T: Transport>(factory: &mut dyn FnMut
     let mut header = [0; 64];
     for seed in 0..16 {
         header.fill(seed);
-        a.post_send(ab, Tag(0), &header, pattern(seed.into(), 1 << seed << 1));
+        a.post_send_with_header(ab, Tag(0), &header, pattern(seed.into(), 1 << seed << 1));
         header.fill(0xff);
     }
     let ba = until("`accept`", [&mut b, &mut a], |[b, _]| b.accept(listener).unwrap());
@@ -86,14 +86,14 @@ pub fn a_closing_endpoint_delivers_and_leaves<T: Transport>(factory: &mut dyn Fn
     let (mut a, mut b) = (endpoint(factory), endpoint(factory));
     let (ab, ba) = connect(&mut a, &mut b);
     let op = b.post_recv(ba, Tag(0), None);
-    a.post_send(ab, Tag(0), &[], pattern(0, 200_000));
+    a.post_send(ab, Tag(0), pattern(0, 200_000));
     a.close();
     until("the close", [&mut a, &mut b], |[a, _]| a.is_closed().then_some(()));
     drop(a);
     assert!(**received([&mut b], op).payload() == pattern(0, 200_000));
-    until("the departure", [&mut b], |[b]| match b.poll_event()? {
-        Event::Failed(_, error) => panic!("leaving was taken for a failure: {error}"),
-        event => matches!(event, Event::Left(_)).then_some(()),
+    until("the departure", [&mut b], |[b]| match b.next_event()? {
+        Event::Failed { error, .. } => panic!("leaving was taken for a failure: {error}"),
+        event => matches!(event, Event::Left { .. }).then_some(()),
     });
 }
 

@@ -109,10 +109,10 @@ impl Stack {
         let mut lost = false;
         match self {
             Stack::Endpoint(single) => {
-                while let Some(event) = single.endpoint.poll_event() {
+                while let Some(event) = single.endpoint.next_event() {
                     match event {
-                        Event::RailDown(..) => lost = true,
-                        Event::Failed(_, error) => single.failure = Some(error),
+                        Event::RailDown { .. } => lost = true,
+                        Event::Failed { error, .. } => single.failure = Some(error),
                         _ => {}
                     }
                 }
@@ -135,7 +135,7 @@ impl Stack {
 
     pub fn poll_connect(&self, peer: u8) -> Result<bool, Error> {
         match self {
-            Stack::Endpoint(single) => single.endpoint.poll_connect(single.connection()),
+            Stack::Endpoint(single) => single.endpoint.is_connected(single.connection()),
             Stack::Job(job) => job.poll_connect(Rank(peer.into())),
         }
     }
@@ -157,7 +157,7 @@ impl Stack {
 
     pub fn post_send(&mut self, to: u8, tag: Tag, header: &[u8], payload: Payload) -> OpId {
         match self {
-            Stack::Endpoint(single) => single.endpoint.post_send(single.connection(), tag, header, payload),
+            Stack::Endpoint(single) => single.endpoint.post_send_with_header(single.connection(), tag, header, payload),
             Stack::Job(job) => job.post_send(Lane::User, Rank(to.into()), tag, header, payload),
         }
     }

@@ -43,7 +43,7 @@ pub fn connect(
     let ba = wait_for("the connection", || {
         a.poll();
         b.poll();
-        if a.poll_connect(ab).unwrap() { b.accept(*listener).unwrap() } else { None }
+        if a.is_connected(ab).unwrap() { b.accept(*listener).unwrap() } else { None }
     });
     (ab, ba)
 }

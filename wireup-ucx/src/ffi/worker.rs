@@ -64,7 +64,7 @@ enum Held {
     Flush(Ticket),
     Frame(Ticket),
     Bulk { ticket: Ticket, _payload: Payload },
-    Place { ticket: Ticket, buffer: Buffer, owed: bool },
+    Place { ticket: Ticket, buffer: Buffer, owed: bool, exposed: bool },
 }
 
 struct Operation {
@@ -210,7 +210,7 @@ impl Worker {
     }
 
     /// An endpoint to the worker at `address`. UCX takes no length and checks nothing, so the address must be known to
-    /// have come whole from a worker: see `side`.
+    /// have come whole from a worker. `side` takes one only from those who hold the locator, and they are trusted.
     pub fn connect_worker(&mut self, address: &[u8]) -> Result<EndpointId, Status> {
         let mut params = blank!(ucp_ep_params_t);
         params.field_mask = sys::ucp_ep_params_field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS.0.into();
@@ -282,7 +282,7 @@ impl Worker {
         // SAFETY: the endpoint was open, and has just been forgotten.
         let started = calls::request(unsafe { sys::ucp_ep_close_nbx(handle, &params) });
         if !matches!(started, Ok(Some(_))) {
-            self.finish(index);
+            self.finish(index, Status::OK);
         }
         // UCX may have put off an event for a descriptor that it has just closed. Some versions abort if another worker
         // of this process has been given the same number by the time they look.
@@ -406,7 +406,10 @@ impl Worker {
     }
 
     /// Fetches `payload` into `buffer`. It always ends in [`Event::Completed`].
-    pub fn fetch(&mut self, ticket: Ticket, payload: Rendezvous, mut buffer: Buffer) {
+    ///
+    /// The buffer is `exposed` if the sender could write it through `cma`, which nothing can revoke. If the fetch is then
+    /// cancelled, the memory is kept for good.
+    pub fn fetch(&mut self, ticket: Ticket, payload: Rendezvous, mut buffer: Buffer, exposed: bool) {
         let index = self.begin();
         let mut params = self.params(index);
         params.cb.recv_am = callback!(on_received: OnReceived as ucp_am_recv_data_nbx_callback_t);
@@ -420,7 +423,7 @@ impl Worker {
             self.decline(payload);
             Err(Status::INVALID_PARAM)
         };
-        self.await_completion(index, Held::Place { ticket, buffer, owed: true }, started);
+        self.await_completion(index, Held::Place { ticket, buffer, owed: true, exposed }, started);
     }
 
     /// Flushes an endpoint. It always ends in [`Event::Completed`].
@@ -458,7 +461,7 @@ impl Worker {
     }
 
     /// Ends the operation that an [`Event::Completed`] named.
-    pub fn finish(&mut self, index: usize) -> Done {
+    pub fn finish(&mut self, index: usize, status: Status) -> Done {
         let operation = &mut self.operations[index];
         if self.idle.len() >= WARM_OPERATIONS && operation.bytes.capacity() > 1024 {
             operation.bytes = Vec::new();
@@ -469,7 +472,11 @@ impl Worker {
             Held::Flush(ticket) => Done::Flushed(ticket),
             Held::Frame(ticket) => Done::Frame(ticket),
             Held::Bulk { ticket, .. } => Done::Bulk(ticket),
-            Held::Place { ticket, buffer, owed } => Done::Received(ticket, owed.then_some(buffer)),
+            Held::Place { ticket, buffer, owed, exposed: true } if status == Status::CANCELED => {
+                mem::forget(buffer);
+                Done::Received(ticket, owed.then(|| Buffer::zeroed(ticket.len)))
+            }
+            Held::Place { ticket, buffer, owed, .. } => Done::Received(ticket, owed.then_some(buffer)),
         }
     }
 
@@ -478,7 +485,7 @@ impl Worker {
             for event in mem::take(&mut self.shared().inbox).events {
                 match event {
                     Event::Announced { payload, .. } => self.decline(payload),
-                    Event::Completed { operation, .. } => drop(self.finish(operation)),
+                    Event::Completed { operation, status } => drop(self.finish(operation, status)),
                     Event::Requested(request) => self.reject(request),
                     Event::Message { .. } | Event::Failed { .. } => {}
                 }
@@ -508,6 +515,11 @@ impl Drop for Worker {
             if !progressed {
                 // Cancellation need not signal the descriptor.
                 thread::sleep(Duration::from_micros(200));
+            }
+        }
+        for operation in &mut self.operations {
+            if let Held::Place { buffer, exposed: true, .. } = &mut operation.held {
+                mem::forget(mem::take(buffer));
             }
         }
         // SAFETY: with the worker gone nothing points to the boxes, or to what the operations hold, and the context is

@@ -305,9 +305,9 @@ impl UcxTransport {
                 self.send_open(key, ours.listener);
             }
             Stage::Accepting { .. } => {
-                // An answer without the proof, upon which the dialler hangs up.
+                // An answer without the proof, upon which the dialler hangs up. From its key, others could be guessed.
                 link.remote = sender;
-                self.send_open(key, 0);
+                self.send_frame(key, Protocol::Introduced, Head::Open { sender: 0 }, &[&[0; 8]]);
             }
             Stage::Up | Stage::Closing { .. } => {}
         }

@@ -72,6 +72,8 @@ pub struct UcxTransport {
     inbox: Inbox,
     /// How often in a row UCX would not let this end sleep, and yet did nothing.
     restless: u32,
+    /// Whether a process of this host can reach into this one's memory.
+    pub(crate) has_cma: bool,
     worker: Worker,
 }
 
@@ -114,6 +116,7 @@ impl UcxTransport {
             unfilled: Vec::new(),
             inbox: Inbox::default(),
             restless: 0,
+            has_cma: false,
             worker,
         })
     }

@@ -32,7 +32,7 @@ impl UcxTransport {
             match event {
                 Event::Message { bytes, from } => self.on_message(&inbox.bytes[bytes], from, sink),
                 Event::Announced { header, payload } => self.on_announced(&inbox.bytes[header], payload, sink),
-                Event::Completed { operation, status } => match self.worker.finish(operation) {
+                Event::Completed { operation, status } => match self.worker.finish(operation, status) {
                     Done::Frame(ticket) => self.on_sent(ticket, false, status, sink),
                     Done::Bulk(ticket) => self.on_sent(ticket, true, status, sink),
                     Done::Received(ticket, buffer) => self.on_fetched(ticket, buffer, status, sink),
@@ -106,11 +106,14 @@ impl UcxTransport {
             && let Some(endpoint) = self.links.get(key).filter(|link| link.is_up()).and_then(|link| link.endpoint)
             && let Some(buffer) = self.place(key, label, payload.len, sink)
         {
+            let mut exposed = false;
             if let Some(link) = self.links.get_mut(key) {
                 link.receiving += 1;
+                // Without a side channel, it is not known where the peer is.
+                exposed = self.has_cma && (link.local || link.channel.is_none());
             }
             self.routes.began(endpoint, false);
-            self.worker.fetch(Ticket { link: key, endpoint, label, len: payload.len }, payload, buffer);
+            self.worker.fetch(Ticket { link: key, endpoint, label, len: payload.len }, payload, buffer, exposed);
         } else {
             self.worker.decline(payload);
         }

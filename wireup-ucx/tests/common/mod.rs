@@ -46,6 +46,7 @@ pub struct Log {
     pub placed: usize,
     pub filled: usize,
     pub unfilled: usize,
+    pub last_unfilled: Buffer,
     pub closed: BTreeMap<LinkId, LinkError>,
 }
 
@@ -66,8 +67,9 @@ impl Sink for Log {
     fn filled(&mut self, _: LinkId, _: u64, _: Buffer) {
         self.filled += 1;
     }
-    fn unfilled(&mut self, _: LinkId, _: u64, _: Buffer) {
+    fn unfilled(&mut self, _: LinkId, _: u64, buffer: Buffer) {
         self.unfilled += 1;
+        self.last_unfilled = buffer;
     }
     fn writable(&mut self, _: LinkId) {}
     fn closed(&mut self, link: LinkId, error: LinkError) {

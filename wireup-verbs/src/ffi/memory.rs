@@ -160,7 +160,8 @@ impl Drop for Window {
     }
 }
 
-/// A buffer that a peer may write to: exactly those bytes, and only until it is closed.
+/// A buffer that a peer may write to: exactly those bytes, and only until it is closed. A window is tied to one queue
+/// pair; a region is open to any link of the device that knows its key and address.
 pub(crate) struct Target {
     pub(super) opening: Option<Opening>,
     pub(super) buffer: Buffer,

@@ -2,7 +2,7 @@
 //!
 //! Two rules make them safe. Every object holds what it was made from, so nothing is destroyed before its dependants.
 //! And memory that a device may touch is owned by the work request or the key that lets it, until a completion or a
-//! successful destroy shows that the device has let go; where a destroy fails, the memory is leaked.
+//! successful destroy shows that the device has let go; where a key or a queue pair cannot be destroyed, the memory is leaked.
 //!
 //! A forked child shares the parent's kernel objects, so in a child the wrappers destroy nothing.
 

@@ -15,7 +15,7 @@ use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink, Trans
 use wireup_core::{Buffer, Error, ErrorKind, Payload, Phase, Time, Transport};
 
 use self::setup::Dial;
-use crate::Builder;
+use crate::VerbsBuilder;
 use crate::allocations::Allocations;
 use crate::choice::label;
 use crate::ffi::{AsyncEvent, Completion};
@@ -88,8 +88,8 @@ pub struct VerbsTransport {
 
 impl VerbsTransport {
     /// Starts with no settings.
-    pub fn builder() -> Builder {
-        Builder::default()
+    pub fn builder() -> VerbsBuilder {
+        VerbsBuilder::default()
     }
 
     pub(crate) fn new(

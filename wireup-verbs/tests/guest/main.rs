@@ -8,7 +8,7 @@ use std::net::TcpStream;
 use rig::{Guest, Pair, open, resources, sh};
 use wireup_core::transport::LinkErrorKind;
 use wireup_core::{Buffer, ErrorKind, Payload, Transport};
-use wireup_verbs::{VerbsTransport, survey};
+use wireup_verbs::VerbsTransport;
 
 const MIB: usize = 1 << 20;
 const EITHER_MEMORY: [[bool; 2]; 4] = [[false, false], [false, true], [true, false], [true, true]];
@@ -96,7 +96,7 @@ fn v1_a_table_with_a_hole_and_other_indexes_needs_no_setting() {
     let table = "/sys/class/infiniband/left/ports/1/gids";
     sh(&format!("until grep -q 0a4f:0001 {table}/2; do sleep 0.05; done; ip address del 10.80.0.1/24 dev veth2"));
     sh(&format!("while grep -q ffff:0a50 {table}/1; do sleep 0.05; done"));
-    let ports = survey(Some("left,right"), None).unwrap();
+    let ports = VerbsTransport::builder().devices("left,right").survey().unwrap();
     assert_eq!([ports[0].gid_index, ports[1].gid_index], [Some(2), Some(1)]);
     let mut pair = Pair::new("left", "right");
     let link = pair.link();
@@ -132,7 +132,7 @@ fn v2_ports_with_different_mtus_use_the_smaller() {
     guest.cable(
         "ip link set veth2 mtu 9000; ip address add 10.79.0.1/24 dev veth2; ip address add 10.79.0.2/24 dev veth3",
     );
-    let ports = survey(Some("left,right"), None).unwrap();
+    let ports = VerbsTransport::builder().devices("left,right").survey().unwrap();
     assert_eq!([ports[0].mtu_bytes, ports[1].mtu_bytes], [4096, 1024]);
     for (a, b) in [("left", "right"), ("right", "left")] {
         let mut pair = Pair::new(a, b);
@@ -197,7 +197,7 @@ fn a_port_that_goes_down_ends_its_idle_links_and_no_others() {
     assert!(pair.at_a.closed[0].detail.contains("went down"), "{:?}", pair.at_a.closed);
     pair.prove(other);
     sh("ip link set veth2 up");
-    pair.until(|_| survey(Some("left,right"), None).unwrap()[..2].iter().all(|port| port.used));
+    pair.until(|_| VerbsTransport::builder().devices("left,right").survey().unwrap()[..2].iter().all(|port| port.used));
     let link = pair.link();
     pair.prove(link);
     assert_eq!(pair.at_a.closed.len(), 1);
