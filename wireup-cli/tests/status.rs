@@ -34,12 +34,12 @@ impl Job {
         (0..8).filter(|&rank| rank != absent).map(start).collect()
     }
 
-    /// Asks the root until `field` is `[rank]`.
+    /// Asks the root until `field` is `[rank]`. The secret has the quotes that an env file leaves.
     fn until(&self, field: &str, rank: u32) -> Value {
         let mut last = Value::Null;
         let is_so = within(PATIENCE, || {
             let done =
-                self.wireup(&format!("status --json {}", self.port.address())).env("WIREUP_SECRET", "s3").finish();
+                self.wireup(&format!("status --json {}", self.port.address())).env("WIREUP_SECRET", "'s3'").finish();
             last = serde_json::from_str(&done.stdout).unwrap_or(json!(done.stderr));
             last[field] == json!([rank])
         });

@@ -145,6 +145,8 @@ impl Ledger {
         }
         enough.then(|| {
             self.change(pool, |ledger| ledger.granted += extra);
+            // A sender that keeps using its credit gets more at a time, since each grant can cost a packet.
+            self.window = (self.window + self.window / 4).min(MAX_WINDOW_BYTES);
             // The sender asks again if this is too little.
             self.wanted = 0;
             self.granted

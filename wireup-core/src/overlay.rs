@@ -1,15 +1,18 @@
 //! The control links of a running group, and the news that travels on them.
 //!
-//! Each rank keeps a link to the ranks that differ from it in one bit, and to its two neighbours in the ring: O(log N)
-//! links, with many paths between any two ranks. When a neighbour goes, the next rank that is still there takes its
-//! place. Failures are passed on at once. Departures, and who has entered a stalled collective, are sets that only
+//! Each rank keeps a link to some of the ranks that differ from it in one bit, and to its two neighbours in the ring:
+//! O(log N) links, with many paths between any two ranks. When a neighbour goes, the next rank that is still there takes
+//! its place. Failures are passed on at once. Departures, and who has entered a stalled collective, are sets that only
 //! grow, and are passed on after a pause that lets many changes travel together.
+
+mod chords;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
 
+use self::chords::chords;
 use crate::wire::{Decoded, Malformed, Put, Reader};
 use crate::{Error, ErrorKind, Phase, Rank, RankSet, Time};
 
@@ -158,7 +161,13 @@ impl Overlay {
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     #[inline]
     pub fn next_deadline(&self) -> Time {
-        if self.stopped { Time::NEVER } else { self.stalled_at.min(self.gossip_at).min(self.repair_at) }
+        if self.stopped { Time::NEVER } else { self.stalled_at.min(self.gossip_time()).min(self.repair_at) }
+    }
+
+    /// Inside a collective, departures are those of ranks that have passed it. That news waits until this one has too.
+    #[inline]
+    fn gossip_time(&self) -> Time {
+        if self.stalled_at < Time::NEVER && self.known.stalls.is_empty() { Time::NEVER } else { self.gossip_at }
     }
 
     /// Whether every control link is ready.
@@ -212,7 +221,7 @@ impl Overlay {
     fn repair(&mut self) {
         self.repair_at = Time::NEVER;
         let (me, size) = (self.me.0, self.size);
-        let cube = (0..u32::BITS).map(|bit| (me ^ 1 << bit, 1)).filter(|&(rank, _)| rank < size);
+        let cube = chords(me, size).map(|rank| (rank, 1));
         for (first, step) in cube.chain([((me + 1) % size, 1), ((me + size - 1) % size, size - 1)]) {
             let onwards = std::iter::successors(Some(first), |rank| Some((rank + step) % size)).map(Rank);
             let Some(rank) = onwards.take_while(|&rank| rank != self.me).find(|&rank| !self.is_gone(rank)) else {
@@ -395,7 +404,7 @@ impl Overlay {
         if self.repair_at <= now {
             self.repair();
         }
-        if self.gossip_at <= now {
+        if self.gossip_time() <= now {
             self.gossip_at = Time::NEVER;
             self.tell(&News { failures: Vec::new(), failed: RankSet::new(), ..self.known.clone() }.encode());
         }

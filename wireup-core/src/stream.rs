@@ -11,6 +11,9 @@ const ACK_EVERY_BYTES: u64 = 128 << 10;
 /// A buffer that has grown past this is freed once it is empty.
 const KEPT_BYTES: usize = 4 << 20;
 
+/// How much room is made for a record ahead of its bytes.
+const RESERVED_BYTES: usize = 1 << 20;
+
 /// The bytes that the peer has not acknowledged.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct SendStream {
@@ -116,6 +119,7 @@ impl RecvStream {
         while !fresh.is_empty() {
             let goal = Record::measure(&self.partial, max_control)?.unwrap_or(RECORD_PREFIX_BYTES);
             let (part, rest) = fresh.split_at(fresh.len().min(goal - self.partial.len()));
+            self.partial.reserve((goal - self.partial.len()).min(RESERVED_BYTES));
             self.partial.extend_from_slice(part);
             *fresh = rest;
             if Record::measure(&self.partial, max_control)? == Some(self.partial.len()) {

@@ -8,6 +8,9 @@
 /// assert_eq!(wireup_core::printable("node\x1b[2J\n"), r"node\u{1b}[2J\n");
 /// ```
 pub fn printable(text: &str) -> String {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.to_owned();
+    }
     let mut out = String::with_capacity(text.len());
     for c in text.chars() {
         let reorders_or_hides =

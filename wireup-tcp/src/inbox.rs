@@ -32,6 +32,10 @@ impl Inbox {
         bulk.buffer.as_mut()?.get_mut(bulk.arrived..)
     }
 
+    pub(crate) fn is_in_bulks(&self) -> bool {
+        self.after_bulk
+    }
+
     pub(crate) fn expects_bulk(&self) -> bool {
         self.after_bulk && self.bulk.is_none()
     }

@@ -17,12 +17,20 @@ use crate::sys;
 const READS_PER_TURN: usize = 4;
 /// What is read into the scratch when a bulk is likely to follow, since its bytes would have to be copied out again.
 const PEEK_BYTES: usize = 1024;
+/// Reads grow from this as a link is used, so that a process which only starts up touches little of the scratch.
+const FIRST_READ_BYTES: usize = 16 << 10;
 /// A local link that has written this much is worth a system call to tune. Most links of a mesh never do.
 const TUNE_AFTER_BYTES: usize = 4096;
 
 /// Within a host there is no congestion to control, and BBR's pacing only costs time. Reno is always allowed.
 pub(crate) fn stop_pacing(socket: &Socket) {
     let _ = socket.set_tcp_congestion(b"reno");
+}
+
+/// Every step of a handshake is answered, so the kernel's own acknowledgements can ride on the answers. It goes back to
+/// prompt ones by itself as soon as one has had to be sent alone.
+pub(crate) fn delay_acknowledgements(socket: &Socket) {
+    let _ = socket.set_tcp_quickack(false);
 }
 
 pub(crate) struct Link {
@@ -38,12 +46,14 @@ pub(crate) struct Link {
     /// Both ends are in one network stack.
     local: bool,
     written_bytes: usize,
+    read_bytes: usize,
     /// It is in the list of links that have work.
     pub(crate) scheduled: bool,
     readable: bool,
     writable: bool,
     /// An end or an error lies behind the data. No further event will come, so a short read does not mean "drained".
     hung_up: bool,
+    was_reset: bool,
     /// Why writing failed. It is reported once all that had arrived has been read.
     failure: Option<LinkError>,
     /// The caller is owed a `writable` when there is room, or when the queue has drained.
@@ -63,10 +73,12 @@ impl Link {
             fin_sent: false,
             local,
             written_bytes: 0,
+            read_bytes: 0,
             scheduled: false,
             readable: false,
             writable: dialling.is_none(),
             hung_up: false,
+            was_reset: false,
             failure: None,
             awaits_room: false,
             awaits_drain: false,
@@ -75,6 +87,7 @@ impl Link {
 
     pub(crate) fn note(&mut self, event: &mio::event::Event) {
         self.hung_up |= event.is_read_closed() || event.is_error();
+        self.was_reset |= event.is_error();
         self.readable |= event.is_readable() || self.hung_up;
         self.writable |= event.is_writable() || event.is_error();
     }
@@ -84,8 +97,27 @@ impl Link {
         self.readable = true;
     }
 
+    /// Whether the peer has closed or reset the link, and so reads nothing more.
+    pub(crate) fn is_hung_up(&self) -> bool {
+        self.hung_up
+    }
+
+    /// Whether closing the descriptor sends nothing, now that the link has ended with `error`.
+    pub(crate) fn is_over(&self, error: &LinkError) -> bool {
+        error.kind == LinkErrorKind::Reset && (self.fin_sent || self.was_reset)
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        self.local
+    }
+
     pub(crate) fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    /// Whether a caller that spins should ask the socket itself. That takes its lock, which holds up a flow of bulks.
+    pub(crate) fn suits_spinning(&self) -> bool {
+        self.dialling.is_none() && self.outbox.is_empty() && !self.inbox.is_in_bulks()
     }
 
     /// Whether [`Link::serve`] has something to do now.
@@ -194,7 +226,7 @@ impl Link {
             let mut slices = [IoSliceMut::new(place), IoSliceMut::new(&mut scratch[..PEEK_BYTES])];
             ((&self.socket).read_vectored(&mut slices), direct, direct + PEEK_BYTES)
         } else {
-            let offered = if peeks { PEEK_BYTES } else { scratch.len() };
+            let offered = if peeks { PEEK_BYTES } else { (self.read_bytes / 8).clamp(FIRST_READ_BYTES, scratch.len()) };
             ((&self.socket).read(&mut scratch[..offered]), 0, offered)
         };
         let len = match result {
@@ -210,6 +242,7 @@ impl Link {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
             Err(error) => return Err(link_error(&error)),
         };
+        self.read_bytes = self.read_bytes.saturating_add(len);
         self.readable = len == offered || self.hung_up;
         if self.closing {
             return Ok(());

@@ -7,7 +7,7 @@ use socket2::Socket;
 use wireup_core::PortRange;
 
 use crate::interfaces::Interface;
-use crate::link::stop_pacing;
+use crate::link::{delay_acknowledgements, stop_pacing};
 use crate::route::{local_address, new_socket};
 
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -73,6 +73,7 @@ impl Listener {
             stop_pacing(&socket);
         }
         socket.listen(BACKLOG)?;
+        delay_acknowledgements(&socket);
         Ok(Listener { socket, address, steered: None, pending: false })
     }
 }

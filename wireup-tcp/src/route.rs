@@ -11,6 +11,7 @@ use wireup_core::transport::{LinkError, LinkErrorKind};
 
 use crate::errors::link_error;
 use crate::interfaces::{Interface, device, is_link_local_v6};
+use crate::link::delay_acknowledgements;
 use crate::sys;
 
 pub(crate) struct Routes {
@@ -78,6 +79,7 @@ impl Routes {
         }
         let socket = new_socket(peer).map_err(|error| link_error(&error))?;
         socket.set_tcp_nodelay(true).map_err(|error| link_error(&error))?;
+        delay_acknowledgements(&socket);
         if let Some(nic) = nic.filter(|_| !peer.ip().is_loopback()) {
             if self.would_stray(nic, peer) {
                 // Before Linux 5.7 this takes a privilege. Without it the link still works, by the routes' choice.

@@ -162,7 +162,8 @@ impl TcpTransport {
         let Some(link) = self.links.get(id) else { return };
         let Err(error) = link.serve(&mut self.scratch, &mut self.pool, sink) else { return self.links.schedule(id) };
         let Some(mut link) = self.links.remove(id) else { return };
-        if error.kind != LinkErrorKind::Reset {
+        // A peer that has closed reads nothing more, and a reset leaves no port waiting at its end.
+        if !link.is_over(&error) {
             link.reset();
         }
         if let Some((label, buffer)) = link.inbox.take_lent() {
@@ -280,12 +281,15 @@ impl Transport for TcpTransport {
 
     fn close(&mut self, id: LinkId) {
         let Some(link) = self.links.open(id).filter(|_| !self.owner.is_elsewhere()) else { return };
-        if link.dialling.is_some() && link.outbox.is_empty() {
+        if link.is_hung_up() || link.dialling.is_some() && link.outbox.is_empty() {
             return self.abort(id);
         }
         Self::recall_lent(&mut self.unfilled, link);
         (link.closing, link.awaits_room, link.awaits_drain) = (true, false, false);
         link.write(&mut self.pool);
+        if link.is_local() && link.has_delivered_all() {
+            return drop(self.links.remove(id));
+        }
         self.links.schedule(id);
         self.lingering.push_back((id, Instant::now() + LINGER));
         self.reap();
@@ -318,7 +322,7 @@ impl Transport for TcpTransport {
 
     fn poll_link(&mut self, id: LinkId, sink: &mut dyn Sink) {
         match self.links.open(id) {
-            Some(link) if link.dialling.is_none() && link.outbox.is_empty() && !self.owner.is_elsewhere() => {
+            Some(link) if link.suits_spinning() && !self.owner.is_elsewhere() => {
                 link.assume_readable();
                 self.serve(id, sink);
             }

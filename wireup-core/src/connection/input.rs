@@ -1,5 +1,7 @@
 //! What a connection does with what arrives.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 
 use super::link::LinkState;
@@ -9,7 +11,7 @@ use super::window::MAX_PIECES;
 use super::{Connection, MAX_CONTROL_BYTES, MAX_GUEST_CONTROL_BYTES, MAX_ROSTER_BYTES, Notice, Shared};
 use crate::advert::Incarnation;
 use crate::budget::cost;
-use crate::frame::{Frame, Lane, Record};
+use crate::frame::{Frame, Lane, RECORD_PREFIX_BYTES, Record};
 use crate::handshake::{Proof, Purpose, Refusal, Welcome};
 use crate::mailbox::{Body, Claim, Envelope, Mail, Topic};
 use crate::message::Header;
@@ -114,8 +116,16 @@ impl Connection {
         while self.verdict.is_none()
             && let Some(record) = self.inbound.next_record(&mut fresh, max_control)?
         {
-            self.handle_record(Record::decode(&record)?, shared)?;
-            self.inbound.recycle(record);
+            match (Record::decode(&record)?, &record) {
+                // A roster is large, and came in pieces that have been copied together already.
+                (Record::Control(_), Cow::Owned(_)) => {
+                    self.handle_control(Bytes::from(record.into_owned()).slice(RECORD_PREFIX_BYTES..), shared);
+                }
+                (decoded, _) => {
+                    self.handle_record(decoded, shared)?;
+                    self.inbound.recycle(record);
+                }
+            }
         }
         Ok(())
     }
@@ -147,13 +157,15 @@ impl Connection {
             }
             Record::Credit { lane, limit } => self.outbox.handle_credit(lane, limit),
             Record::Blocked { lane, wanted } => self.ledgers[lane as usize].handle_blocked(wanted),
-            Record::Control(bytes) => {
-                self.mute_until = None;
-                self.notify(Notice::Control(Bytes::copy_from_slice(bytes)), shared);
-            }
+            Record::Control(bytes) => self.handle_control(Bytes::copy_from_slice(bytes), shared),
             Record::Close => self.verdict = Some(Verdict::PeerClosed),
         }
         Ok(())
+    }
+
+    fn handle_control(&mut self, bytes: Bytes, shared: &mut Shared) {
+        self.mute_until = None;
+        self.notify(Notice::Control(bytes), shared);
     }
 
     /// Charges for a message, and finds the receive that is waiting for it.

@@ -250,6 +250,10 @@ impl Connection {
         self.ended.clone().or_else(|| self.closing.as_ref().map(|_| self.closed_error()))
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_some()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ended.is_some()
     }

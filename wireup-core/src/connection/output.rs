@@ -6,6 +6,7 @@ use super::{Connection, Shared};
 use crate::advert::Identity;
 use crate::frame::{Frame, Lane, Record, STREAM_PREFIX_BYTES};
 use crate::handshake::Hello;
+use crate::transport::MIN_PACKET_BYTES;
 use crate::{Time, Transport};
 
 /// The most pulls in one packet. They fit the smallest that a transport may offer.
@@ -141,6 +142,9 @@ impl Connection {
     fn transmit(&mut self, at: usize, shared: &mut Shared, transport: &mut dyn Transport) {
         let (link, stream) = (&mut self.links[at], &mut self.outbox.stream);
         let (primary, path) = (self.primary == Some(link.id), &mut self.paths[link.rail.index()]);
+        // Small packets spare each of thousands of joiners the memory in which to put a large one together.
+        let max_packet_bytes =
+            if self.purpose.is_brief() { MIN_PACKET_BYTES } else { shared.capabilities.max_packet_bytes };
         let mut wrote = false;
         loop {
             let head = &mut shared.scratch;
@@ -155,7 +159,7 @@ impl Connection {
             if head.is_empty() && unsent.is_empty() && !(primary && self.inbound.ack_is_due()) {
                 break;
             }
-            let room = shared.capabilities.max_packet_bytes - head.len() - STREAM_PREFIX_BYTES;
+            let room = max_packet_bytes - head.len() - STREAM_PREFIX_BYTES;
             let bytes = &unsent[..unsent.len().min(room)];
             Frame::Stream { acked: self.inbound.received(), offset: stream.sent(), bytes: &[] }.encode(head);
             wrote = true;

@@ -17,6 +17,9 @@ pub(super) const AFTER_FAILURE: Duration = Duration::from_millis(500);
 /// How long a rank that closes just after joining waits for a link to say goodbye on.
 const WITNESS: Duration = Duration::from_secs(5);
 
+/// How many connections are closed between two polls, in a small group.
+const GOODBYES_PER_POLL: usize = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Stage {
     Running,
@@ -27,13 +30,19 @@ pub(super) enum Stage {
     },
     Leaving {
         deadline: Time,
+        /// Whether some goodbyes are left for the next poll.
+        has_more: bool,
     },
 }
 
 impl Stage {
     #[inline]
     pub fn deadline(self) -> Time {
-        if let Stage::Draining { deadline, witness_by } = self { deadline.min(witness_by) } else { Time::NEVER }
+        match self {
+            Stage::Draining { deadline, witness_by } => deadline.min(witness_by),
+            Stage::Leaving { has_more: true, .. } => Time::ZERO,
+            _ => Time::NEVER,
+        }
     }
 }
 
@@ -123,7 +132,7 @@ impl<T: Transport> Job<T> {
     /// A connection has become ready, perhaps after this rank had failed or begun to close.
     pub(super) fn handle_late_connection(&mut self, side: usize, connection: ConnectionId) {
         self.part_in_failure(side, connection);
-        if let Stage::Draining { deadline, .. } | Stage::Leaving { deadline } = self.stage {
+        if let Stage::Draining { deadline, .. } | Stage::Leaving { deadline, .. } = self.stage {
             let waits = side == CONTROL && matches!(self.stage, Stage::Draining { .. });
             self.sides[side].hub.with(connection, |connection, _| {
                 connection.discard();
@@ -201,13 +210,26 @@ impl<T: Transport> Job<T> {
         if let (Stage::Draining { deadline, .. }, true) = (self.stage, self.can_say_goodbye()) {
             // Goodbyes get a moment even if the deadline has gone on draining.
             let deadline = deadline.max(self.now + AFTER_FAILURE);
-            self.stage = Stage::Leaving { deadline };
+            self.stage = Stage::Leaving { deadline, has_more: true };
             let hub = &mut self.sides[CONTROL].hub;
             hub.door.service = Err("it is closing");
             hub.review_lobby();
-            hub.with_each(|connection, _| connection.close(deadline));
+            self.say_goodbyes();
             self.changes += 1;
         }
+    }
+
+    /// Says the next few goodbyes. Between them the peers' own are heard, which then need only an answer.
+    pub(super) fn say_goodbyes(&mut self) {
+        let Stage::Leaving { deadline, has_more: true } = self.stage else { return };
+        let hub = &mut self.sides[CONTROL].hub;
+        let open = hub.connections().filter(|connection| !connection.is_closing()).map(|connection| connection.id);
+        let next: Vec<_> = open.take(GOODBYES_PER_POLL.max(self.size as usize / 16)).collect();
+        let has_more = next.len() >= GOODBYES_PER_POLL;
+        for connection in next {
+            hub.with(connection, |connection, _| connection.close(deadline));
+        }
+        self.stage = Stage::Leaving { deadline, has_more };
     }
 
     /// How the close ended, once it has. It is an error if the group had failed, or a message could not be delivered.

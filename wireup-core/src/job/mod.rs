@@ -261,6 +261,7 @@ impl<T: Transport> Job<T> {
             self.handle_join_timeout();
             self.membership.iter_mut().for_each(|membership| membership.overlay.handle_timeout(now));
             self.voice_doubts(now);
+            self.say_goodbyes();
         }
         self.settle();
     }

@@ -387,7 +387,9 @@ impl<T: Transport> Job<T> {
             OverlayAction::Left(ranks) => {
                 for side in 0..self.sides.len() {
                     for rank in self.known_among(side, &ranks) {
-                        self.latch(side, rank, &self.left_error(rank), false);
+                        if self.sides[side].peers.get(&rank).is_none_or(|peer| peer.error.is_none()) {
+                            self.latch(side, rank, &self.left_error(rank), false);
+                        }
                     }
                 }
                 ranks.iter().take(super::MAX_EVENTS).for_each(|rank| self.push_event(JobEvent::PeerLeft(rank)));

@@ -10,7 +10,7 @@ use crate::{Error, Rank, RankSet};
 /// The most seats in one report, which keeps it within what a guest may send.
 pub(super) const MAX_REPORTED: usize = 4096;
 /// The most runs of missing ranks that travel down the tree.
-const MAX_MISSING_RUNS: usize = 1024;
+pub(super) const MAX_MISSING_RUNS: usize = 1024;
 
 /// What a process claims, with all of its addresses, in one message (I4).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -17,7 +17,7 @@ use bytes::Bytes;
 
 use self::joiner::Joiner;
 pub use self::messages::Claim;
-use self::messages::{Message, Presence, Ticket};
+use self::messages::{MAX_MISSING_RUNS, Message, Presence, Ticket};
 use self::root::Root;
 use crate::advert::Identity;
 use crate::roster::Roster;
@@ -380,7 +380,9 @@ impl Rendezvous {
     fn missing_error(&self, missing: RankSet) -> Error {
         let (who, size) = (describe_ranks(&missing, |rank| self.host_of(rank)), self.config.claim.size);
         let (timeout, joined, root) = (self.config.timeout, size as usize - missing.len(), &self.config.root_label);
-        let text = format!("{who} did not join within {timeout:?} ({joined} of {size} met at {root})");
+        // A joiner is told only so many runs, and its own rank may have been one of them.
+        let at_most = if self.root.is_none() && missing.runs().len() + 1 >= MAX_MISSING_RUNS { "at most " } else { "" };
+        let text = format!("{who} did not join within {timeout:?} ({at_most}{joined} of {size} met at {root})");
         Error::new(ErrorKind::Missing, Phase::Join, text).blaming(missing)
     }
 }

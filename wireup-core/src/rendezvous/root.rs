@@ -29,9 +29,18 @@ pub(super) struct Root {
     contests: BTreeMap<Channel, Contest>,
     progress_at: Time,
     progress_every: Duration,
+    /// While ranks keep arriving, the tree is told who is missing only from this time on.
+    spread_at: Time,
+    /// Whether a seat has changed since the missing ranks were last counted.
+    has_changed: bool,
     pub lingers_until: Option<Time>,
     /// The ranks that have been told of a conflict.
     told: RankSet,
+}
+
+/// In a large job, waking every rank would slow down those that are still arriving.
+fn spread_every(config: &RendezvousConfig, progress_every: Duration) -> Duration {
+    if config.claim.size <= 128 { Duration::ZERO } else { (progress_every * 8).min(config.timeout / 8) }
 }
 
 impl Root {
@@ -43,6 +52,8 @@ impl Root {
             contests: BTreeMap::new(),
             progress_at: now + progress_every,
             progress_every,
+            spread_at: now + spread_every(config, progress_every),
+            has_changed: false,
             lingers_until: None,
             told: RankSet::new(),
         }
@@ -54,6 +65,7 @@ impl Root {
 
     pub fn handle_change(&mut self, now: Time) {
         self.progress_at = self.progress_at.min(now + self.progress_every);
+        self.has_changed = self.spread_at > now;
     }
 
     pub fn contenders(&self) -> impl Iterator<Item = Channel> {
@@ -217,7 +229,14 @@ impl Rendezvous {
         if root.progress_at <= now {
             root.progress_at = Time::NEVER;
             let missing = root.seats.missing(self.missing.as_ref());
-            if self.outcome == Outcome::Pending && Some(&missing) != self.missing.as_ref() {
+            if self.outcome != Outcome::Pending || Some(&missing) == self.missing.as_ref() {
+                return;
+            }
+            if std::mem::take(&mut root.has_changed) && now < root.spread_at {
+                root.progress_at = root.spread_at.min(now + root.progress_every);
+                self.actions.push_back(JoinAction::Progress(missing));
+            } else {
+                root.spread_at = now + spread_every(&self.config, root.progress_every);
                 let message = Message::Progress(missing.clone()).encode();
                 self.handle_progress(missing, &message);
             }

@@ -36,6 +36,12 @@ fn master(variables: &str) -> String {
 }
 
 #[test]
+fn the_local_rank_and_size_come_from_one_launcher() {
+    let settings = read("RANK=5|WORLD_SIZE=8|MASTER_ADDR=a|MASTER_PORT=1|LOCAL_RANK=1|LOCAL_WORLD_SIZE=4").unwrap();
+    assert_eq!((settings.local_rank, settings.local_size), (Some(1), Some(4)));
+}
+
+#[test]
 fn every_variable_is_read() {
     let settings = read(
         "WIREUP_RANK=0|WIREUP_SIZE=4|WIREUP_ROOT=a:1|WIREUP_JOB=j|WIREUP_ATTEMPT=2|WIREUP_SECRET=hunter2|\

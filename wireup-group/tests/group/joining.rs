@@ -176,3 +176,21 @@ fn a_callback_that_panics_stops_nothing() {
     let panics = |_: &Notice| std::panic::resume_unwind(Box::new(()));
     run(groups_with(2, |builder| builder.on_notice(panics)), |group| group.barrier().unwrap());
 }
+
+#[test]
+fn a_large_group_is_told_who_is_missing_once_arrivals_pause() {
+    let (mut builders, _) = builders(140);
+    let last = builders.remove(77);
+    let notices: Vec<_> = builders.iter().map(|_| Notices::default()).collect();
+    let builders = builders.into_iter().zip(&notices).map(|(builder, notices)| Some(notices.record(builder)));
+    let last = std::sync::Mutex::new(Some(last));
+    let groups = each(builders.chain([None]), |builder| {
+        let builder = builder.unwrap_or_else(|| {
+            eventually(|| notices.iter().all(|notices| notices.any(|notice| is_missing(notice, "77"))));
+            last.lock().unwrap().take().unwrap()
+        });
+        builder.join().unwrap()
+    });
+    // From this root, a broadcast needs links that are not control links.
+    run(groups, |group| assert_eq!(group.broadcast(Rank(77), &group.rank().0.to_le_bytes()).unwrap(), [77, 0, 0, 0]));
+}
