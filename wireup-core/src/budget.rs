@@ -125,13 +125,19 @@ impl Ledger {
         self.starved
     }
 
+    /// Whether the sender has all the credit that it needs for now.
+    #[inline]
+    pub fn is_ample(&self) -> bool {
+        self.wanted <= self.granted && self.granted - self.used > self.window / 2
+    }
+
     /// The new limit to tell the sender, if it is worth a record. A receiver that `discards` needs no budget.
     #[inline]
     pub fn poll_grant(&mut self, pool: &mut Pool, id: ConnectionId, discards: bool) -> Option<u64> {
-        let (unused, blocked) = (self.granted - self.used, self.wanted > self.granted);
-        if !blocked && unused > self.window / 2 {
+        if self.is_ample() {
             return None;
         }
+        let unused = self.granted - self.used;
         let own = FLOOR_BYTES.saturating_sub(unused + self.held);
         let speculative = (pool.size / 2).saturating_sub(pool.committed).min(self.window.saturating_sub(unused));
         let room = if discards { MAX_WINDOW_BYTES } else { own + pool.room() };

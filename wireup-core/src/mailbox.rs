@@ -1,9 +1,12 @@
 //! Posted operations, and the matching of receives with messages, in order for each source and tag.
 
-use std::collections::{BTreeMap, VecDeque};
+mod queues;
+
+use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
+use self::queues::Queues;
 use crate::arena::Arena;
 use crate::frame::Lane;
 use crate::message::Header;
@@ -96,45 +99,6 @@ enum Op {
     Done(Completion, Option<(Topic, u64)>),
 }
 
-/// A queue for each topic. Emptied queues are kept for reuse, so the steady path allocates nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Queues<T> {
-    by_topic: BTreeMap<Topic, VecDeque<T>>,
-    spare: Vec<VecDeque<T>>,
-}
-
-impl<T> Queues<T> {
-    fn new() -> Self {
-        Queues { by_topic: BTreeMap::new(), spare: Vec::new() }
-    }
-
-    #[inline]
-    fn queue(&mut self, topic: Topic) -> &mut VecDeque<T> {
-        self.by_topic.entry(topic).or_insert_with(|| self.spare.pop().unwrap_or_default())
-    }
-
-    #[inline]
-    fn front(&self, topic: &Topic) -> Option<&T> {
-        self.by_topic.get(topic)?.front()
-    }
-
-    #[inline]
-    fn remove(&mut self, topic: &Topic, which: impl FnMut(&T) -> bool) -> Option<T> {
-        let queue = self.by_topic.get_mut(topic)?;
-        let item = match queue.iter().position(which)? {
-            0 => queue.pop_front(),
-            at => queue.remove(at),
-        };
-        if queue.is_empty() {
-            let queue = self.by_topic.remove(topic)?;
-            if self.spare.len() < 16 && queue.capacity() <= 256 {
-                self.spare.push(queue);
-            }
-        }
-        item
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Mailbox {
     ops: Arena<Op>,
@@ -209,8 +173,8 @@ impl Mailbox {
         let mail = if topic.source == Source::Any {
             let (first, last) =
                 (Topic { source: Source::Rank(Rank(0)), ..topic }, Topic { source: self.turn, ..topic });
-            let later = self.mail.by_topic.range(last..=topic).find(|(found, _)| **found != last);
-            let (found, queue) = later.or_else(|| self.mail.by_topic.range(first..topic).next())?;
+            let later = self.mail.range(last..=topic).find(|(found, _)| **found != last);
+            let (found, queue) = later.or_else(|| self.mail.range(first..topic).next())?;
             self.turn = found.source;
             queue.front()?
         } else {
@@ -224,14 +188,15 @@ impl Mailbox {
     pub fn claim(&mut self, topic: Topic, len: u64) -> Option<Claim> {
         loop {
             let any = Topic { source: Source::Any, ..topic };
-            let from = match self.posted.by_topic.first_key_value()? {
-                // A stream or a ping-pong has receives posted for one topic only, and needs no search.
-                (only, _) if self.posted.by_topic.len() == 1 && *only == topic => topic,
-                _ => match (self.posted.front(&topic), self.posted.front(&any)) {
+            // A stream or a ping-pong has receives posted for one topic only, and needs no search.
+            let from = if self.posted.has_only(&topic) {
+                topic
+            } else {
+                match (self.posted.front(&topic), self.posted.front(&any)) {
                     (None, None) => return None,
                     (Some(named), open) if open.is_none_or(|open| named < open) => topic,
                     _ => any,
-                },
+                }
             };
             let (_, op) = self.posted.remove(&from, |_| true)?;
             if let Some(claim) = self.fit(op, len) {
@@ -405,7 +370,7 @@ impl Mailbox {
 
     /// Fails the unmatched receives of some topics.
     pub fn fail_topics(&mut self, which: impl Fn(&Topic) -> bool, error: &Error) {
-        let queues = self.posted.by_topic.iter().filter(|(topic, _)| which(topic));
+        let queues = self.posted.range(..).filter(|(topic, _)| which(topic));
         for op in queues.flat_map(|(_, queue)| queue).map(|entry| entry.1).collect::<Vec<_>>() {
             self.fail_posted(op, error);
         }
@@ -413,25 +378,16 @@ impl Mailbox {
 
     /// The ranks that receives are posted for by name.
     pub fn awaited_ranks(&self) -> RankSet {
-        self.posted.by_topic.keys().filter_map(|topic| topic.source.rank()).collect()
+        self.posted.range(..).filter_map(|(topic, _)| topic.source.rank()).collect()
     }
 
     pub fn has_mail(&self, source: Source) -> bool {
-        self.mail.by_topic.keys().any(|topic| topic.source == source)
+        self.mail.range(..).any(|(topic, _)| topic.source == source)
     }
 
     /// Removes the messages that `which` picks.
     pub fn purge(&mut self, which: impl Fn(&Mail) -> bool) -> Vec<Mail> {
-        let mut purged = Vec::new();
-        self.mail.by_topic.retain(|_, queue| {
-            if queue.iter().any(&which) {
-                let (gone, kept): (VecDeque<_>, _) = std::mem::take(queue).into_iter().partition(&which);
-                purged.extend(gone);
-                *queue = kept;
-            }
-            !queue.is_empty()
-        });
-        purged
+        self.mail.purge(which)
     }
 
     /// Forgets an operation. A send goes on; a receive's message goes back in line for the next one.

@@ -23,6 +23,8 @@ const FAST_TICKS: u32 = 4;
 const MAX_MISSES: u32 = 4;
 /// Every so many spins, all links are polled and the clock is read.
 const SPINS_PER_POLL: u32 = 16;
+/// A spin is this much longer while a transfer is under way, since waking a sleeper for every segment slows the sender.
+const BUSY_SPINS: u32 = 4;
 /// Each spin in a row that finds nothing doubles the number of waits that do not spin, up to 128.
 const MAX_VAIN_SPINS: u32 = 9;
 /// A sleeper is not woken merely to bring its timeout forward by less than this.
@@ -216,7 +218,7 @@ impl<E: Engine, B: Bed> Handover<E, B> {
         deadline: Option<Instant>,
         ready: &mut dyn FnMut(&mut E) -> bool,
     ) -> Guard<'a, E> {
-        let spin_until = now + state.spin.allowance();
+        let spin_until = now + state.spin.allowance() * if state.engine.wants_progress() { BUSY_SPINS } else { 1 };
         let (mut driving, mut spun) = (false, false);
         while !ready(&mut state.engine) {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(now));

@@ -176,6 +176,9 @@ impl UcxBuilder {
         if has("tcp") {
             // Otherwise making an endpoint blocks in `connect`.
             unless_set("TCP_", "CONN_NB", "y".to_owned());
+            // An endpoint that survives its peer sends bulks in fragments of this size. A sender assumes that the
+            // receiver has the same, so the value is part of the wire format.
+            unless_set("TCP_", "RX_SEG_SIZE", "256k".to_owned());
             if let Some(ports) = self.listen_ports {
                 unless_set("TCP_", "PORT_RANGE", ports.to_string());
             }

@@ -11,7 +11,7 @@ use crate::debian::Packages;
 use crate::report::{Report, all};
 use crate::{build, conda, shell};
 
-pub const PACKAGES: Packages = &["valgrind"];
+pub const PACKAGES: Packages = &["ucx-utils", "valgrind"];
 
 /// From conda-forge. 1.18.0 is the last that corrupts copied headers.
 const FETCHED: [&str; 2] = ["1.18.0", "1.22.0"];

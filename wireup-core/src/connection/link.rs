@@ -88,6 +88,13 @@ impl Link {
         matches!(self.state, LinkState::Ready | LinkState::Beaten)
     }
 
+    /// Whether it is ready, and neither owes nor awaits anything of its own.
+    #[inline]
+    pub fn is_at_rest(&self) -> bool {
+        let owes = self.confirm.is_some() || self.ping || self.pong.is_some() || !self.pulled.is_empty();
+        self.carries() && !owes && !self.unflushed && self.probed_at.is_none()
+    }
+
     /// A rail that another has outdone is probably dead, and gets no more work while that is settled.
     pub fn can_ask(&self) -> bool {
         self.carries() && self.window.has_room() && self.outdone_at.is_none()

@@ -74,7 +74,7 @@ impl Outbox {
 
     /// Puts a message straight into the stream, if it is small, first in line and covered by credit.
     #[inline]
-    fn try_eager(&mut self, lane: Lane, tag: Tag, header: &[u8], payload: &[u8]) -> bool {
+    pub fn try_eager(&mut self, lane: Lane, tag: Tag, header: &[u8], payload: &[u8]) -> bool {
         let (credit, cost) = (&mut self.lanes[lane as usize], cost(header, payload.len()));
         let fits = payload.len() <= EAGER_BYTES
             && cost <= credit.limit - credit.used
@@ -247,6 +247,12 @@ impl Outbox {
     /// Whether all that was sent is in the stream, or has been taken.
     pub fn is_drained(&self) -> bool {
         self.offers.is_empty() && self.lanes.iter().all(|credit| credit.queue.is_empty())
+    }
+
+    /// Whether all that was sent has left, and every send has completed.
+    #[inline]
+    pub fn is_at_rest(&self) -> bool {
+        self.is_drained() && self.unflushed.is_empty() && self.stream.sent() == self.stream.end()
     }
 
     /// Whether all that was sent is known to have arrived.

@@ -4,6 +4,7 @@ use super::link::LinkState;
 use super::verdict::Verdict;
 use super::{Connection, Shared};
 use crate::advert::Identity;
+use crate::budget::Ledger;
 use crate::frame::{Frame, Lane, Record, STREAM_PREFIX_BYTES};
 use crate::handshake::Hello;
 use crate::transport::MIN_PACKET_BYTES;
@@ -64,6 +65,17 @@ impl Connection {
             }
             self.conclude(verdict, shared, transport);
         }
+    }
+
+    /// Whether it has one working link, and [`service`](Connection::service) has nothing to do. A packet that finds it
+    /// so and leaves it so has only put its deadlines off, and needs no service either.
+    #[inline]
+    pub fn is_at_rest(&self) -> bool {
+        let [link] = &self.links[..] else { return false };
+        let unquestioned = self.doubted_since.is_none() && self.closing.is_none() && self.verdict.is_none();
+        (self.ready && unquestioned && link.is_at_rest() && self.primary == Some(link.id))
+            && (self.outbox.is_at_rest() && self.transfers.is_empty() && !self.inbound.ack_is_due())
+            && self.ledgers.iter().all(Ledger::is_ample)
     }
 
     fn go_on_closing(&mut self, now: Time) {
@@ -139,7 +151,7 @@ impl Connection {
 
     /// Sends all that a ready link owes, until the transport is full.
     #[inline]
-    fn transmit(&mut self, at: usize, shared: &mut Shared, transport: &mut dyn Transport) {
+    pub fn transmit(&mut self, at: usize, shared: &mut Shared, transport: &mut dyn Transport) {
         let (link, stream) = (&mut self.links[at], &mut self.outbox.stream);
         let (primary, path) = (self.primary == Some(link.id), &mut self.paths[link.rail.index()]);
         // Small packets spare each of thousands of joiners the memory in which to put a large one together.

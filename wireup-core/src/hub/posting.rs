@@ -3,7 +3,7 @@
 use super::Hub;
 use crate::frame::{Lane, MAX_HEADER_BYTES};
 use crate::mailbox::{Body, Mail, Source, Topic};
-use crate::{Buffer, Completion, ConnectionId, Error, ErrorKind, OpId, Payload, Phase, Rail, Tag};
+use crate::{Buffer, Completion, ConnectionId, Error, ErrorKind, OpId, Payload, Phase, Rail, Tag, Transport};
 
 fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, Phase::Transfer, "the operation was cancelled")
@@ -79,6 +79,30 @@ impl Hub {
         self.check_open(id)?;
         Ok(self.with(id, |connection, shared| connection.outbox.try_copy(lane, tag, header, payload, shared))
             == Some(true))
+    }
+
+    /// Sends a small message on a connection that is at rest, with no flush needed. False means that nothing was done.
+    #[inline]
+    pub fn send_at_once(
+        &mut self,
+        id: ConnectionId,
+        (lane, tag): (Lane, Tag),
+        header: &[u8],
+        payload: &[u8],
+        transport: &mut dyn Transport,
+    ) -> bool {
+        let fits = self.check_sizes(header, payload.len()).is_ok();
+        let Some(connection) = self.connections.get_mut(id.0).filter(|it| fits && it.is_at_rest()) else {
+            return false;
+        };
+        if !connection.outbox.try_eager(lane, tag, header, payload) {
+            return false;
+        }
+        connection.transmit(0, &mut self.shared, transport);
+        if !connection.is_at_rest() {
+            self.with(id, |_, _| ());
+        }
+        true
     }
 
     #[inline]

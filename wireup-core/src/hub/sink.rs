@@ -31,9 +31,15 @@ impl Sink for Hub {
     }
 
     fn packet(&mut self, link: LinkId, bytes: &[u8]) {
-        match self.with_owner(link, |connection, shared| connection.handle_packet(link, bytes, shared)) {
-            Some(()) => self.hot = Some(link),
-            None => self.handle_lobby_packet(link, bytes),
+        let Some(connection) = self.shared.owners.get(&link).and_then(|id| self.connections.get_mut(id.0)) else {
+            return self.handle_lobby_packet(link, bytes);
+        };
+        self.hot = Some(link);
+        let was_at_rest = connection.is_at_rest();
+        connection.handle_packet(link, bytes, &mut self.shared);
+        if !(was_at_rest && connection.is_at_rest()) {
+            let id = connection.id;
+            self.with(id, |_, _| ());
         }
     }
 

@@ -270,10 +270,9 @@ impl<T: Transport> Job<T> {
     #[inline]
     pub fn poll_hot(&mut self) {
         let now = self.read_clock();
-        let first = if self.in_collective { CONTROL } else { self.sides.len() - 1 };
-        for side in &mut self.sides[first..] {
-            side.hub.poll(now, true, &mut side.transport);
-        }
+        let awaited = self.side_of(if self.in_collective { Lane::Collective } else { Lane::User });
+        let side = &mut self.sides[awaited];
+        side.hub.poll(now, true, &mut side.transport);
         if self.sides.iter().any(|side| side.hub.next_deadline() == Time::ZERO) {
             self.settle();
         }

@@ -39,6 +39,18 @@ impl<T: Transport> Job<T> {
         self.sides[side].hub.try_send(connection, lane, tag, header, payload)
     }
 
+    /// Like [`try_send`](Job::try_send) for a caller that flushes next. The message may leave at once, which is quicker.
+    #[inline]
+    pub fn send_now(&mut self, lane: Lane, to: Rank, tag: Tag, header: &[u8], payload: &[u8]) -> Result<bool, Error> {
+        let side = self.side_of(lane);
+        let connection = self.route(side, to)?;
+        let super::Side { hub, transport, .. } = &mut self.sides[side];
+        if hub.send_at_once(connection, (lane, tag), header, payload, transport) {
+            return Ok(true);
+        }
+        hub.try_send(connection, lane, tag, header, payload)
+    }
+
     /// Posts a receive from one rank or any. A large message is fetched over `rail` alone, as long as that works.
     #[inline]
     pub fn post_recv(

@@ -150,7 +150,7 @@ impl Timed<'_> {
     pub fn send_with_header(self, to: Rank, tag: Tag, header: &[u8], payload: &[u8]) -> Result<(), Error> {
         let group = self.group;
         if group.standby.is_some() {
-            let copied = |engine: &mut Engine| match engine.job.try_send(Lane::User, to, tag, header, payload) {
+            let copied = |engine: &mut Engine| match engine.job.send_now(Lane::User, to, tag, header, payload) {
                 Ok(false) => None,
                 result => Some(result.map(drop)),
             };

@@ -32,6 +32,8 @@ const WORKER: Token = Token(0);
 const LISTENERS: Token = Token(1);
 /// Rounds of UCX progress in one poll, if each finds work.
 const ROUNDS_PER_POLL: usize = 16;
+/// Rounds for a caller that spins, if none finds work. An idle round costs less than the caller's own loop.
+const ROUNDS_PER_SPIN: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
@@ -201,7 +203,12 @@ impl Transport for UcxTransport {
 
     #[inline]
     fn poll_link(&mut self, _link: LinkId, sink: &mut dyn Sink) {
-        self.progress(sink);
+        for _ in 0..ROUNDS_PER_SPIN {
+            if self.progress(sink) {
+                return;
+            }
+            std::hint::spin_loop();
+        }
     }
 
     fn prepare_wait(&mut self) -> Option<Duration> {

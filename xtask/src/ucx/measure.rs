@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Ucx;
 use crate::{build, shell};
@@ -17,6 +17,7 @@ const PERFTEST: &str = r#"
 const WINDOW: u32 = 64;
 
 pub fn run(versions: &[Ucx], pairs: usize) -> Result<()> {
+    ensure!(shell::which("ucx_perftest").is_some(), "ucx_perftest is not installed; on Debian it is in ucx-utils");
     let built = build::artifacts(&mut shell::cargo("build --release --package wireup-cli --features ucx-system"))?;
     let wireup = built.wireup()?;
     println!("| UCX | over | workload | wireup | `ucx_perftest` | median of pairs | target |\n|{}", " --- |".repeat(7));
