@@ -96,6 +96,9 @@ pub struct Bench {
     /// Messages in one step of stream
     #[arg(long, value_name = "W", default_value_t = 64, value_parser = value_parser!(u32).range(1..=4096))]
     pub window: u32,
+    /// Report the median step, and not the mean
+    #[arg(long)]
+    pub median: bool,
     /// Check every byte, and the order
     #[arg(long)]
     pub verify: bool,

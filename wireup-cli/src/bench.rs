@@ -1,7 +1,7 @@
 //! `wireup bench`: workloads that do the same work as those run on MPI and Gloo, and print the same line.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use wireup_group::{Buffer, Error, ErrorKind, Group, Message, Payload, Phase, Rank, Request, Tag};
 
@@ -15,6 +15,8 @@ const ACK: Tag = Tag(1);
 
 /// How much `stream` keeps posted for one rail: enough to keep it busy, and little enough to stay in cache.
 const POSTED_BYTES: usize = 2 << 20;
+
+const MAX_SAMPLES: u64 = 1 << 20;
 
 pub fn main(args: &Bench) -> Exit {
     let start = Instant::now();
@@ -81,9 +83,26 @@ fn work(group: &Group, args: &Bench) -> Result<Option<String>, Error> {
 
 fn seconds_per_step(args: &Bench, mut step: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
     (0..args.warmup).try_for_each(|_| step())?;
+    if args.median {
+        return median_step(args.steps, step).map(|median| median.as_secs_f64());
+    }
     let start = Instant::now();
     (0..args.steps).try_for_each(|_| step())?;
     Ok(start.elapsed().as_secs_f64() / args.steps as f64)
+}
+
+/// Of a long run, evenly spaced steps are kept.
+fn median_step(steps: u64, mut step: impl FnMut() -> Result<(), Error>) -> Result<Duration, Error> {
+    let stride = steps.div_ceil(MAX_SAMPLES);
+    let mut samples = Vec::with_capacity(steps.div_ceil(stride) as usize);
+    let mut last = Instant::now();
+    for number in 0..steps {
+        step()?;
+        let began = std::mem::replace(&mut last, Instant::now());
+        samples.extend(number.is_multiple_of(stride).then(|| last - began));
+    }
+    samples.sort_unstable();
+    Ok(samples[samples.len() / 2])
 }
 
 fn mesh(group: &Group) -> Result<(), Error> {
@@ -203,4 +222,14 @@ impl<'a> Pair<'a> {
             group.send(self.peer, ACK, &[0])
         })
     }
+}
+
+#[test]
+fn one_slow_step_does_not_move_the_median() {
+    let (mut pauses, slow) = ([0, 1, 0, 0, 0].into_iter(), Duration::from_secs(1));
+    let step = || {
+        std::thread::sleep(slow * pauses.next().unwrap());
+        Ok(())
+    };
+    assert!(median_step(5, step).unwrap() < slow / 5);
 }

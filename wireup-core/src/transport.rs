@@ -74,7 +74,7 @@ pub trait Transport {
     fn poll(&mut self, sink: &mut dyn Sink);
 
     /// A cheaper [`poll`](Transport::poll) for a caller that spins, and expects something on `link`. Other links may
-    /// be neglected: a full poll follows soon, and always before a sleep.
+    /// be neglected: a full poll follows soon, and always before a sleep. It may itself spin for a few microseconds.
     fn poll_link(&mut self, link: LinkId, sink: &mut dyn Sink) {
         let _ = link;
         self.poll(sink);

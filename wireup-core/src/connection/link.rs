@@ -48,6 +48,8 @@ pub(crate) struct Link {
     pub confirm: Option<Proof>,
     pub ping: bool,
     pub pong: Option<u64>,
+    /// When the ping was sent whose answer has just come.
+    pub answered: Option<Time>,
     /// Pulls to send, and the peer's pulls to answer.
     pub pulls: VecDeque<Pull>,
     pub pulled: VecDeque<Pull>,
@@ -70,6 +72,7 @@ impl Link {
             confirm: None,
             ping: false,
             pong: None,
+            answered: None,
             pulls: VecDeque::new(),
             pulled: VecDeque::new(),
             window: Window::new(),
@@ -92,7 +95,7 @@ impl Link {
     #[inline]
     pub fn is_at_rest(&self) -> bool {
         let owes = self.confirm.is_some() || self.ping || self.pong.is_some() || !self.pulled.is_empty();
-        self.carries() && !owes && !self.unflushed && self.probed_at.is_none()
+        self.carries() && !owes && !self.unflushed && self.probed_at.is_none() && self.answered.is_none()
     }
 
     /// A rail that another has outdone is probably dead, and gets no more work while that is settled.

@@ -36,14 +36,24 @@ impl Connection {
         self.handle_sign_of_life(now);
     }
 
-    pub(super) fn handle_pong(&mut self, at: usize, stamp: u64, shared: &mut Shared) {
+    pub(super) fn handle_pong(&mut self, at: usize, stamp: u64, shared: &Shared) {
         let pinged_at = Time::ZERO + Duration::from_nanos(stamp);
-        let path = &mut self.paths[self.links[at].rail.index()];
-        (path.rtt, path.pongs) = (Some(shared.now - pinged_at), path.pongs + 1);
+        self.links[at].answered = Some(pinged_at);
         for link in self.links.iter_mut().filter(|link| link.probed_at.is_some_and(|at| at <= pinged_at)) {
             link.outdone_at.get_or_insert(shared.now);
         }
-        shared.changes += 1;
+    }
+
+    /// Records round trips. A transport may have spun before it brought the answer, so that waits for a fresh clock.
+    #[inline]
+    pub(super) fn time_pongs(&mut self, shared: &mut Shared) {
+        for link in &mut self.links {
+            if let Some(pinged_at) = link.answered.take() {
+                let path = &mut self.paths[link.rail.index()];
+                (path.rtt, path.pongs) = (Some(shared.now - pinged_at), path.pongs + 1);
+                shared.changes += 1;
+            }
+        }
     }
 
     /// Pings every rail.

@@ -180,6 +180,8 @@ pub(crate) struct Connection {
 
     /// Whether the hub has it on its list to service.
     pub dirty: bool,
+    /// Whether it was [at rest](Connection::is_at_rest) when the hub last looked, and is untouched since.
+    pub resting: bool,
     /// When the hub will service it unasked.
     pub wake_at: Time,
 }
@@ -221,6 +223,7 @@ impl Connection {
             transfers: Transfers::default(),
             max_unacked_bytes: 32 << 20,
             dirty: false,
+            resting: false,
             wake_at: Time::NEVER,
         };
         connection.plan(shared.now + hold_back, shared);

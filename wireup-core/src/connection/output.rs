@@ -20,6 +20,7 @@ impl Connection {
         if self.ended.is_some() {
             return;
         }
+        self.time_pongs(shared);
         if timer {
             self.handle_timeouts(shared);
         }

@@ -162,6 +162,7 @@ impl Lobby {
         !self.answers.is_empty()
     }
 
+    #[inline]
     pub fn is_busy(&self) -> bool {
         self.visitors.len() > self.silent.len()
     }

@@ -117,6 +117,7 @@ impl Hub {
     #[inline]
     pub fn with<R>(&mut self, id: ConnectionId, change: impl FnOnce(&mut Connection, &mut Shared) -> R) -> Option<R> {
         let connection = self.connections.get_mut(id.0)?;
+        connection.resting = false;
         if !std::mem::replace(&mut connection.dirty, true) {
             self.dirty.push(id);
         }
@@ -186,6 +187,7 @@ impl Hub {
             self.timers.remove(&(std::mem::replace(&mut connection.wake_at, deadline), id));
             self.timers.extend((deadline < Time::NEVER).then_some((deadline, id)));
         }
+        connection.resting = connection.is_at_rest();
         if connection.is_busy() {
             self.busy.insert(id);
         } else if self.busy.remove(&id) {
@@ -220,7 +222,14 @@ impl Hub {
         !self.dirty.is_empty() || !self.shared.doomed.is_empty() || self.lobby.has_answers()
     }
 
+    /// Whether the owner should flush or take a notice now.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.is_dirty() || !self.shared.notices.is_empty()
+    }
+
     /// Whether some peer is waiting for this end, or soon will be.
+    #[inline]
     pub fn is_busy(&self) -> bool {
         self.is_dirty() || !self.busy.is_empty() || self.lobby.is_busy()
     }
@@ -235,7 +244,7 @@ impl Hub {
     }
 
     pub fn next_deadline(&self) -> Time {
-        if self.is_dirty() || !self.shared.notices.is_empty() {
+        if self.has_work() {
             return Time::ZERO;
         }
         self.timers.first().map_or(Time::NEVER, |timer| timer.0).min(self.lobby.wake_at)

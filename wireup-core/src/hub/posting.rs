@@ -92,7 +92,7 @@ impl Hub {
         transport: &mut dyn Transport,
     ) -> bool {
         let fits = self.check_sizes(header, payload.len()).is_ok();
-        let Some(connection) = self.connections.get_mut(id.0).filter(|it| fits && it.is_at_rest()) else {
+        let Some(connection) = self.connections.get_mut(id.0).filter(|it| fits && it.resting) else {
             return false;
         };
         if !connection.outbox.try_eager(lane, tag, header, payload) {

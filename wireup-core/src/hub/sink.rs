@@ -35,9 +35,8 @@ impl Sink for Hub {
             return self.handle_lobby_packet(link, bytes);
         };
         self.hot = Some(link);
-        let was_at_rest = connection.is_at_rest();
         connection.handle_packet(link, bytes, &mut self.shared);
-        if !(was_at_rest && connection.is_at_rest()) {
+        if !(connection.resting && connection.is_at_rest()) {
             let id = connection.id;
             self.with(id, |_, _| ());
         }

@@ -273,8 +273,8 @@ impl<T: Transport> Job<T> {
         let awaited = self.side_of(if self.in_collective { Lane::Collective } else { Lane::User });
         let side = &mut self.sides[awaited];
         side.hub.poll(now, true, &mut side.transport);
-        if self.sides.iter().any(|side| side.hub.next_deadline() == Time::ZERO) {
-            self.settle();
+        if self.sides.iter().any(|side| side.hub.has_work()) {
+            self.flush();
         }
     }
 

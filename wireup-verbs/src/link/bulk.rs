@@ -79,6 +79,11 @@ impl Inbound {
 }
 
 impl Bulks {
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.outbound.is_empty() && self.inbound.is_empty() && !self.blocked
+    }
+
     pub(super) fn take_unblocked(&mut self) -> bool {
         self.outbound.len() < MAX_BULKS && std::mem::take(&mut self.blocked)
     }

@@ -275,7 +275,10 @@ impl Link {
                 self.fail(LinkErrorKind::Malformed, why);
             }
         }
-        self.advance(shared, sink);
+        let waits = !self.backlog.is_empty() || self.blocked || !self.bulks.is_idle() || self.is_closing();
+        if waits || self.credits.allow(Kind::Credit) {
+            self.advance(shared, sink);
+        }
     }
 
     fn explain(&self, fault: &Fault) -> String {

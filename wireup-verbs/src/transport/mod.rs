@@ -29,6 +29,9 @@ const LINGER: Duration = Duration::from_secs(3);
 /// How often, at most, a poll looks for registered memory that the application has dropped.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How often a caller that spins looks at the completion queues in one go. That costs less than the caller's own loop.
+const ROUNDS_PER_SPIN: usize = 64;
+
 /// What a readiness event is about.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
@@ -306,13 +309,16 @@ impl Transport for VerbsTransport {
     }
 
     fn poll_link(&mut self, link: LinkId, sink: &mut dyn Sink) {
-        match self.links.get(&link) {
-            Some(link) if link.stage == Stage::Open && self.over.is_empty() => {
-                self.gather_completions(link.rail, false);
-                self.handle_completions(sink);
-            }
-            _ => self.poll(sink),
+        if !self.over.is_empty() || self.links.get(&link).is_none_or(|link| link.stage != Stage::Open) {
+            return self.poll(sink);
         }
+        for _ in 0..ROUNDS_PER_SPIN {
+            (0..self.rails.len()).for_each(|rail| self.gather_completions(rail, false));
+            if self.has_work() {
+                break;
+            }
+        }
+        self.handle_completions(sink);
     }
 
     fn prepare_wait(&mut self) -> Option<Duration> {

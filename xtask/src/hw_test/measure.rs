@@ -9,48 +9,46 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell;
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 15;
 const MIB: u32 = 1 << 20;
 
 pub fn run(wireup: &Path, devices: [&str; 2], caveat: &str) -> Result<()> {
-    let (pings, messages) = if caveat == "emulated" { (2000, 16) } else { (100_000, 2048) };
+    let (pings, messages) = if caveat == "emulated" { (10_000, 16) } else { (100_000, 2048) };
     let mut rows = Vec::new();
     for round in 1..=ROUNDS {
         let latency = perftest("ib_send_lat", devices, 8, pings)?;
         let row = [
-            // The columns are bytes, iterations, minimum, maximum, median and mean.
+            // The columns are bytes, iterations, minimum, maximum and median.
             *latency.get(4).context("no median")?,
-            *latency.get(5).context("no mean")?,
-            bench(wireup, devices, &format!("latency --bytes 8 --steps {pings} --warmup 200"))?,
+            bench(wireup, devices, &format!("latency --bytes 8 --steps {pings} --warmup 200 --median"))?,
             // Bytes, iterations, peak and mean MiB/s.
             *perftest("ib_write_bw", devices, MIB, messages)?.get(3).context("no bandwidth")?,
             bench(wireup, devices, &format!("stream --bytes {MIB} --window {messages} --steps 1 --warmup 1"))?,
         ];
-        let [median, mean, ours, bandwidth, stream] = row;
+        let [theirs, ours, bandwidth, stream] = row;
         println!(
-            "round {round}: ib_send_lat {median} us (mean {mean}), wireup mean {ours} us; \
+            "round {round}: ib_send_lat {theirs} us, wireup {ours} us; \
              ib_write_bw {bandwidth} MiB/s, wireup {stream} MiB/s"
         );
         rows.push(row);
     }
-    let median = |figure: fn(&[f64; 5]) -> f64| {
+    let median = |figure: fn(&[f64; 4]) -> f64| {
         let mut figures: Vec<f64> = rows.iter().map(figure).collect();
         figures.sort_by(f64::total_cmp);
         figures[ROUNDS / 2]
     };
     println!("medians of {ROUNDS} rounds, {} to {}, {caveat}:", devices[0], devices[1]);
     println!(
-        "8-byte latency: {:.1} us; {:.2} times ib_send_lat's median of {:.1} us, {:.2} times its mean",
-        median(|row| row[2]),
-        median(|row| row[2] / row[0]),
+        "median 8-byte latency: {:.1} us; {:.2} times ib_send_lat's {:.1} us",
+        median(|row| row[1]),
+        median(|row| row[1] / row[0]),
         median(|row| row[0]),
-        median(|row| row[2] / row[1]),
     );
     println!(
         "1 MiB stream: {:.1} MiB/s; {:.0}% of ib_write_bw's {:.1} MiB/s",
-        median(|row| row[4]),
-        median(|row| 100.0 * row[4] / row[3]),
         median(|row| row[3]),
+        median(|row| 100.0 * row[3] / row[2]),
+        median(|row| row[2]),
     );
     Ok(())
 }
