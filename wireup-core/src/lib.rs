@@ -26,6 +26,7 @@ mod arena;
 mod budget;
 mod config;
 mod connection;
+mod deaf;
 mod endpoint;
 mod error;
 mod event;
@@ -72,10 +73,11 @@ pub use text::printable;
 pub use time::Time;
 pub use transport::Transport;
 
-/// What `wireup-group` and `wireup-sim` are built on. It is no part of the public API, and changes in any release.
+/// What wireup's other crates are built on. It is no part of the public API, and changes in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::advert::{Advert, Identity, Incarnation};
+    pub use crate::deaf::Deaf;
     #[cfg(wireup_faults)]
     pub use crate::faults::Race;
     pub use crate::frame::Lane;

@@ -4,6 +4,9 @@ pub mod conformance;
 #[cfg(feature = "tools")]
 #[doc(hidden)]
 pub mod simulate;
+#[cfg(feature = "timing")]
+#[doc(hidden)]
+pub mod timing;
 #[cfg(feature = "tools")]
 #[doc(hidden)]
 pub mod verify;

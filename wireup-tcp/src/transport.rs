@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use wireup_core::internal::Deaf;
 use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink, TransportInfo};
 use wireup_core::{Buffer, Error, ErrorKind, InterfaceFilter, Payload, Phase, Time, Transport};
 
@@ -398,21 +399,4 @@ impl fmt::Debug for TcpTransport {
         let addresses: Vec<_> = self.listeners.iter().map(|listener| listener.address).collect();
         f.debug_struct("TcpTransport").field("listening", &addresses).finish_non_exhaustive()
     }
-}
-
-/// The sink for a drop, when every link is closing and has nothing to report.
-struct Deaf;
-
-impl Sink for Deaf {
-    fn accepted(&mut self, _: LinkId, _: &dyn fmt::Display) {}
-    fn connected(&mut self, _: LinkId) {}
-    fn packet(&mut self, _: LinkId, _: &[u8]) {}
-    fn place(&mut self, _: LinkId, _: u64, _: usize) -> Option<Buffer> {
-        None
-    }
-    fn filled(&mut self, _: LinkId, _: u64, _: Buffer) {}
-    fn unfilled(&mut self, _: LinkId, _: u64, _: Buffer) {}
-    fn writable(&mut self, _: LinkId) {}
-    fn closed(&mut self, _: LinkId, _: LinkError) {}
-    fn accept_failed(&mut self, _: LinkError) {}
 }

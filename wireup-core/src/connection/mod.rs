@@ -8,6 +8,7 @@ mod link;
 mod liveness;
 mod outbox;
 mod output;
+mod rail_info;
 mod rails;
 mod transfers;
 mod verdict;
@@ -21,9 +22,9 @@ use smallvec::SmallVec;
 
 use self::link::Link;
 use self::outbox::Outbox;
+pub use self::rail_info::{RailInfo, RailState};
 pub(crate) use self::rails::FOLLOWER_DELAY;
 use self::rails::Path;
-pub use self::rails::{RailInfo, RailState};
 use self::transfers::Transfers;
 use self::verdict::Verdict;
 use crate::advert::{Advert, Identity};

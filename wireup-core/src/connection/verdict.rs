@@ -3,7 +3,8 @@
 use std::fmt::Write;
 
 use super::link::LinkState;
-use super::rails::{Problem, RailState};
+use super::rail_info::RailState;
+use super::rails::Problem;
 use super::{Connection, End, Notice, Shared};
 use crate::frame::Lane;
 use crate::handshake::{Cause, Refusal};

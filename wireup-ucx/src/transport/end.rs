@@ -3,6 +3,7 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
+use wireup_core::internal::Deaf;
 use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
 use wireup_core::{Buffer, Transport};
 
@@ -203,20 +204,4 @@ impl Drop for UcxTransport {
             self.worker.reject(request);
         }
     }
-}
-
-struct Deaf;
-
-impl Sink for Deaf {
-    fn accepted(&mut self, _: LinkId, _: &dyn std::fmt::Display) {}
-    fn connected(&mut self, _: LinkId) {}
-    fn packet(&mut self, _: LinkId, _: &[u8]) {}
-    fn place(&mut self, _: LinkId, _: u64, _: usize) -> Option<Buffer> {
-        None
-    }
-    fn filled(&mut self, _: LinkId, _: u64, _: Buffer) {}
-    fn unfilled(&mut self, _: LinkId, _: u64, _: Buffer) {}
-    fn writable(&mut self, _: LinkId) {}
-    fn closed(&mut self, _: LinkId, _: LinkError) {}
-    fn accept_failed(&mut self, _: LinkError) {}
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
+use wireup_core::internal::Deaf;
 use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink, TransportInfo};
 use wireup_core::{Buffer, Error, ErrorKind, Payload, Phase, Time, Transport};
 
@@ -387,7 +388,7 @@ impl Drop for VerbsTransport {
         }
         while !self.links.is_empty() {
             self.wait(Some(LINGER));
-            self.poll(&mut Nobody);
+            self.poll(&mut Deaf);
         }
     }
 }
@@ -396,21 +397,4 @@ impl fmt::Debug for VerbsTransport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("VerbsTransport").field("ports", &self.info.detail).field("links", &self.links.len()).finish()
     }
-}
-
-/// Who is told of events once the transport is being dropped.
-struct Nobody;
-
-impl Sink for Nobody {
-    fn accepted(&mut self, _: LinkId, _: &dyn fmt::Display) {}
-    fn connected(&mut self, _: LinkId) {}
-    fn packet(&mut self, _: LinkId, _: &[u8]) {}
-    fn place(&mut self, _: LinkId, _: u64, _: usize) -> Option<Buffer> {
-        None
-    }
-    fn filled(&mut self, _: LinkId, _: u64, _: Buffer) {}
-    fn unfilled(&mut self, _: LinkId, _: u64, _: Buffer) {}
-    fn writable(&mut self, _: LinkId) {}
-    fn closed(&mut self, _: LinkId, _: LinkError) {}
-    fn accept_failed(&mut self, _: LinkError) {}
 }
