@@ -81,7 +81,7 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
     }
     plan.settings.extend([format!("WIREUP_TRANSPORT={transport}"), "WIREUP_TIMEOUT=5m".to_owned()]);
     plan.settings.extend(guest.then(|| "WIREUP_PEER_TIMEOUT=5m".to_owned()));
-    if args.transport == Transport::Ucx && (place == Place::Here || guest && args.slow) {
+    if args.transport == Transport::Ucx && place != Place::LauncherOnly {
         plan.add("16 ranks on RDMA", &[], wireup, "check -n 16 --json").2 = Some("rc_".to_owned());
     }
     let (steps, window) = if guest { (100, 2) } else { (10_000, 64) };
