@@ -79,10 +79,15 @@ fn bulks_survive_packet_loss() {
         "tc qdisc add dev veth0 root netem loss 5%; tc qdisc add dev veth1 root netem loss 5%",
         "tc qdisc del dev veth0 root; tc qdisc del dev veth1 root",
     );
-    let mut pair = Pair::new("rxe0", "rxe1");
-    let link = pair.link();
     for allocated in EITHER_MEMORY {
-        pair.transfer(link, &[33_000, 66_000], allocated);
+        // Now and then seven losses fall in one write, and the queue pair gives up. The protocol would dial again too.
+        let arrived = (0..5).any(|_| {
+            let mut pair = Pair::new("rxe0", "rxe1");
+            let link = pair.link();
+            let outcome = pair.try_transfer(link, &[33_000, 66_000], allocated);
+            outcome.inspect_err(|error| assert!(error.detail.contains("retry counter exceeded"), "{error}")).is_ok()
+        });
+        assert!(arrived);
     }
     assert!(!sh("tc -s qdisc show dev veth0").contains("dropped 0,"));
 }

@@ -175,6 +175,12 @@ impl Pair {
     /// Sends bulks of these lengths at once and checks them. `allocated` is for the sender and the receiver.
     #[track_caller]
     pub fn transfer(&mut self, link: LinkId, lens: &[usize], allocated: [bool; 2]) {
+        self.try_transfer(link, lens, allocated).unwrap();
+    }
+
+    /// The same, unless the link ends. Whatever has arrived by then must still be right.
+    #[track_caller]
+    pub fn try_transfer(&mut self, link: LinkId, lens: &[usize], allocated: [bool; 2]) -> Result<(), LinkError> {
         let memory = |transport: &mut VerbsTransport, allocated, len| match allocated {
             true => transport.allocate(len).unwrap(),
             false => Buffer::zeroed(len),
@@ -186,9 +192,9 @@ impl Pair {
             self.a.send_bulk(link, label as u64, &Payload::from(source)).unwrap();
         }
         self.until(|pair| pair.at_b.filled.len() == lens.len() || !pair.at_a.closed.is_empty());
-        assert_eq!(self.at_a.closed, []);
         for (label, buffer) in std::mem::take(&mut self.at_b.filled) {
             assert!(*buffer == pattern(label as usize, lens[label as usize]), "bulk {label} differs");
         }
+        self.at_a.closed.pop().map_or(Ok(()), Err)
     }
 }
