@@ -106,6 +106,7 @@ impl UcxBuilder {
         let context = self.open(&self.options_for(&resources))?;
         let failed = |status| self.unavailable(&format!("cannot create a worker: {status}"));
         let mut worker = Worker::new(context).map_err(failed)?;
+        worker.closes_late = self.closes_late(&resources);
         let address = WorkerAddress {
             local: worker.address(false).map_err(failed)?,
             remote: worker.address(true).map_err(failed)?,
@@ -149,6 +150,12 @@ impl UcxBuilder {
         option.map(|(_, value)| value.clone()).or_else(|| env::var(format!("UCX_{name}")).ok())
     }
 
+    /// See [`Worker::closes_late`]. At a listener, closing is what cancels a dial, so it cannot be put off.
+    fn closes_late(&self, resources: &[Resource]) -> bool {
+        let rdma = resources.iter().any(|resource| resource.used && resource.is_rdma());
+        rdma && self.addressing == Addressing::WorkerAddress && ffi::version() < (1, 14, 0)
+    }
+
     /// The user's options and ours. UCX warns of any that no open transport takes, so only those that apply are set.
     fn options_for(&self, resources: &[Resource]) -> Vec<(String, String)> {
         let mut options = self.options.clone();
@@ -182,6 +189,10 @@ impl UcxBuilder {
             if let Some(ports) = self.listen_ports {
                 unless_set("TCP_", "PORT_RANGE", ports.to_string());
             }
+        }
+        if self.closes_late(resources) && (has("ud_verbs") || has("ud_mlx5")) {
+            // UCX would abort in the same way on giving up by itself. The protocol has deadlines of its own.
+            unless_set("", "UD_TIMEOUT", "525600m".to_owned());
         }
         if ffi::version() >= (1, 13, 0) && self.users_value("RESOLVE_REMOTE_EP_ID").is_none() {
             // Otherwise UCX queues a wire-up message on every new endpoint: see `UcxTransport::wire`.

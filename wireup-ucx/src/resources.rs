@@ -17,7 +17,7 @@ pub struct Resource {
 }
 
 impl Resource {
-    fn is_rdma(&self) -> bool {
+    pub(crate) fn is_rdma(&self) -> bool {
         self.transport != "tcp" && self.device.contains(':')
     }
 

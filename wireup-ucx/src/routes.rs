@@ -88,7 +88,7 @@ impl Routes {
                 self.routes.insert(endpoint, Route { shared_with: Some(offer.worker), ..Route::default() });
                 return Ok(endpoint);
             }
-            worker.close(endpoint);
+            worker.skip(endpoint);
         }
     }
 

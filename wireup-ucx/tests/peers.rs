@@ -4,7 +4,7 @@ mod common;
 
 use std::time::{Duration, Instant};
 
-use common::{End, PATHS, Peer, from_hex, open, role, tell, to_hex};
+use common::{ENVIRONMENT, End, PATHS, Peer, from_hex, open, role, tell, to_hex};
 use wireup_core::transport::{LinkErrorKind, LinkId};
 use wireup_core::{Payload, Transport};
 
@@ -207,5 +207,51 @@ fn a_forked_child_that_drops_its_copy_leaves_the_links_alone() {
             assert!(!pair.end.log.closed.contains_key(&link) && start.elapsed() < common::PATIENCE, "{path}");
             pair.step();
         }
+    }
+}
+
+/// `cargo xtask hw-test` runs these over RDMA, where an endpoint of UCX 1.13 may not be closed while it connects.
+mod environment {
+    use super::*;
+
+    /// A peer that has offered a link and then stopped, so that this end's endpoint to it cannot connect.
+    fn half_connected() -> Pair {
+        let mut pair = Pair::new(ENVIRONMENT);
+        pair.order(&format!("dial {}", to_hex(&pair.end.locator())));
+        pair.order("poll");
+        pair.peer.stop();
+        pair.end.run_for(Duration::from_millis(100));
+        assert!(pair.end.log.accepted.is_empty());
+        pair
+    }
+
+    #[test]
+    #[ignore = "needs UCX, in a network namespace"]
+    fn a_peer_killed_while_ucx_connects_is_noticed() {
+        if !obey() {
+            half_connected().kill(&[], "while UCX connects");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs UCX, in a network namespace"]
+    fn links_work_after_dials_that_were_given_up() {
+        if obey() {
+            return;
+        }
+        let mut pair = Pair::new(ENVIRONMENT);
+        // The peer makes and closes an endpoint for each of these, which this end has to make up for.
+        for _ in 0..2 {
+            let link = pair.end.dial(&pair.locator);
+            pair.end.run_for(Duration::from_millis(20));
+            pair.order("poll");
+            pair.end.transport.abort(link);
+            pair.order("poll");
+            pair.end.run_for(Duration::from_millis(100));
+            pair.order("poll");
+        }
+        let link = pair.end.dial(&pair.locator);
+        pair.until_connected(link);
+        pair.peer.finish();
     }
 }

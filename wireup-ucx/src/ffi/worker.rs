@@ -1,5 +1,6 @@
 //! A UCP worker, with its endpoints and listeners.
 
+use std::collections::BTreeSet;
 use std::mem::{self, ManuallyDrop};
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -21,6 +22,8 @@ const MESSAGE_ID: u32 = 0;
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 /// How long to look for a moment at which UCX has nothing scheduled.
 const SETTLE_ROUNDS: usize = 64;
+/// How many closed endpoints may wait to finish connecting. Further ones are closed at once.
+const MAX_ABANDONED: usize = 65_536;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct EndpointId(u64);
@@ -33,6 +36,11 @@ pub struct Worker {
     listeners: Vec<(sys::ucp_listener_h, *mut Return)>,
     operations: Vec<Operation>,
     idle: Vec<usize>,
+    /// Whether an endpoint must have connected before it is closed. Over RDMA, UCX before 1.14 aborts on finding its own
+    /// wire-up message still queued.
+    pub closes_late: bool,
+    /// Endpoints that will be closed when their last flush ends.
+    abandoned: BTreeSet<EndpointId>,
     pid: u32,
     context: ManuallyDrop<Context>,
 }
@@ -75,6 +83,8 @@ impl Worker {
             listeners: Vec::new(),
             operations: Vec::new(),
             idle: Vec::new(),
+            closes_late: false,
+            abandoned: BTreeSet::new(),
             pid: std::process::id(),
             context: ManuallyDrop::new(context),
         };
@@ -223,12 +233,30 @@ impl Worker {
         Ok(endpoint)
     }
 
+    fn is_flushing(&self, endpoint: EndpointId) -> bool {
+        self.operations.iter().any(|it| matches!(it.held, Held::Flush(ticket) if ticket.endpoint == endpoint))
+    }
+
+    /// Closes an endpoint that nothing has used.
+    pub fn skip(&mut self, endpoint: EndpointId) {
+        if self.closes_late {
+            self.flush(Ticket { link: 0, endpoint, label: 0, len: 0 });
+        }
+        self.close(endpoint);
+    }
+
     /// Closes an endpoint without waiting for its peer. Its operations complete as cancelled.
     pub fn close(&mut self, endpoint: EndpointId) {
+        let flushing = self.is_flushing(endpoint);
+        if flushing && self.closes_late && self.abandoned.len() < MAX_ABANDONED {
+            self.abandoned.insert(endpoint);
+            return;
+        }
+        self.abandoned.remove(&endpoint);
         let Some(handle) = self.endpoints.remove(endpoint.0) else { return };
         self.shared().endpoints.remove(&handle.addr());
         // UCX may have scheduled the next step of a flush, and would take it on the endpoint after freeing that.
-        if self.operations.iter().any(|it| matches!(it.held, Held::Flush(ticket) if ticket.endpoint == endpoint)) {
+        if flushing {
             (0..SETTLE_ROUNDS).find(|_| !self.progress() && !self.progress());
         }
         let index = self.begin();
@@ -318,6 +346,12 @@ impl Drop for Worker {
                 // Cancellation need not signal the descriptor.
                 thread::sleep(Duration::from_micros(200));
             }
+        }
+        if !self.abandoned.is_empty() {
+            // Destroying the worker would close them too early. It stays, with all that it points to.
+            tracing::debug!(endpoints = self.abandoned.len(), "kept a UCX worker that is still connecting");
+            mem::forget(mem::take(&mut self.operations));
+            return;
         }
         for operation in &mut self.operations {
             if let Held::Place { buffer, exposed: true, .. } = &mut operation.held {

@@ -28,9 +28,13 @@ pub fn loopback() -> UcxBuilder {
     UcxTransport::builder().interfaces(InterfaceFilter::loopback())
 }
 
-/// A transport for one of [`PATHS`].
+/// Whatever `UCX_TLS` names, which is RDMA under `cargo xtask hw-test`.
+pub const ENVIRONMENT: &str = "environment";
+
+/// A transport for one of [`PATHS`], or for [`ENVIRONMENT`].
 pub fn open(path: &str) -> UcxTransport {
     match path.strip_prefix("listener ") {
+        _ if path == ENVIRONMENT => loopback(),
         Some(transports) => loopback().option("TLS", transports).addressing(Addressing::HostAndPort),
         None => loopback().option("TLS", path),
     }

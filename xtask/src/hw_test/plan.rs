@@ -58,6 +58,7 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
             }
         } else {
             plan.test("conformance", built.test("wireup-ucx", "conformance")?, "environment::");
+            plan.test("stalled peers", built.test("wireup-ucx", "peers")?, "environment::");
         }
         let heavy = HEAVY_GROUP_TESTS.iter().filter(|_| guest);
         let filters = heavy.fold(GROUP_TESTS.to_owned(), |filters, test| format!("{filters} --skip {test}"));

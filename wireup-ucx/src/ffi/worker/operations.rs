@@ -202,7 +202,12 @@ impl Worker {
         self.idle.push(index);
         match mem::replace(&mut operation.held, Held::Nothing) {
             Held::Nothing => Done::Closed,
-            Held::Flush(ticket) => Done::Flushed(ticket),
+            Held::Flush(ticket) => {
+                if self.abandoned.contains(&ticket.endpoint) {
+                    self.close(ticket.endpoint);
+                }
+                Done::Flushed(ticket)
+            }
             Held::Frame(ticket) => Done::Frame(ticket),
             Held::Bulk { ticket, .. } => Done::Bulk(ticket),
             Held::Place { ticket, buffer, owed, exposed: true } if status == Status::CANCELED => {
