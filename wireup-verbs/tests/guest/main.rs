@@ -82,10 +82,13 @@ fn bulks_survive_packet_loss() {
     for allocated in EITHER_MEMORY {
         // Now and then seven losses fall in one write, and the queue pair gives up. The protocol would dial again too.
         let arrived = (0..5).any(|_| {
-            let mut pair = Pair::new("rxe0", "rxe1");
+            // Soft-RoCE's send queue stops without an error if it has to go back over the binding of a window.
+            let mut pair = Pair::without_windows("rxe0", "rxe1");
             let link = pair.link();
             let outcome = pair.try_transfer(link, &[33_000, 66_000], allocated);
-            outcome.inspect_err(|error| assert!(error.detail.contains("retry counter exceeded"), "{error}")).is_ok()
+            let mut errors = outcome.as_ref().err().into_iter().chain(&pair.at_b.closed);
+            assert!(outcome.is_ok() || errors.any(|it| it.detail.contains("retry counter exceeded")), "{outcome:?}");
+            outcome.is_ok()
         });
         assert!(arrived);
     }

@@ -142,6 +142,12 @@ impl Pair {
         Pair { a: open(a), b: open(b), at_a: Log::default(), at_b: Log::default() }
     }
 
+    /// As Soft-RoCE is used by default.
+    pub fn without_windows(a: &str, b: &str) -> Pair {
+        let open = |devices| VerbsTransport::builder().devices(devices).build().unwrap();
+        Pair { a: open(a), b: open(b), at_a: Log::default(), at_b: Log::default() }
+    }
+
     #[track_caller]
     pub fn until(&mut self, mut done: impl FnMut(&mut Pair) -> bool) {
         let start = Instant::now();
