@@ -47,7 +47,7 @@ impl VerbsBuilder {
 
     /// Whether memory from `allocate` is opened to a peer through a memory window, where the device has them, or
     /// through a registration for each transfer. The default is windows, except on Soft-RoCE, which lets a peer write
-    /// past a window's end into the rest of the allocation.
+    /// past a window's end into the rest of the allocation, and can stall on a window after a lost packet.
     pub fn memory_windows(mut self, enabled: bool) -> VerbsBuilder {
         self.memory_windows = Some(enabled);
         self

@@ -4,12 +4,14 @@ mod measure;
 mod plan;
 
 use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
 use self::plan::Step;
 use crate::build::{self, Artifacts};
-use crate::report::Report;
+use crate::report::{Report, all};
 use crate::{debian, shell};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -96,11 +98,20 @@ pub fn run(args: &Args) -> Result<()> {
     result
 }
 
-/// What CI runs: both transports in one boot of the guest, from the programs that are already built.
+/// What CI runs: a guest for each transport, side by side, from the programs that are already built.
 pub fn ci() -> Result<()> {
     let built: Artifacts = build::workspace()?;
     let steps = |transport| plan::steps(&Args { transport, ..Args::default() }, Place::Guest, &built);
-    steps_in_guest(&[steps(Transport::Verbs)?, steps(Transport::Ucx)?].concat())
+    let (verbs, ucx) = (steps(Transport::Verbs)?, serde_json::to_string(&steps(Transport::Ucx)?)?);
+    thread::scope(|scope| {
+        let ucx = scope.spawn(|| Ok::<_, anyhow::Error>(guest(&["--inside", &ucx])?.output()?));
+        let verbs = steps_in_guest(&verbs);
+        let ucx = ucx.join().expect("starting a program does not panic").and_then(|output| {
+            print!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+            passed(output.status)
+        });
+        all([verbs, ucx])
+    })
 }
 
 /// The names of the devices that programs can open.
@@ -118,6 +129,16 @@ fn steps_in_guest(steps: &[Step]) -> Result<()> {
 }
 
 fn in_guest(args: &[&str]) -> Result<()> {
+    passed(guest(args)?.status().context("cannot start rxe-vm")?)
+}
+
+fn passed(status: ExitStatus) -> Result<()> {
+    ensure!(status.success(), "the tests in the guest failed ({status})");
+    Ok(())
+}
+
+/// `cargo xtask hw-test` with `args`, inside a guest.
+fn guest(args: &[&str]) -> Result<Command> {
     let missing = debian::missing(&[debian::GUEST, debian::HOSTS])?;
     ensure!(missing.is_empty(), "the guest needs these packages: {}", missing.join(" "));
     let mut guest = shell::command(shell::script("rxe-vm"));
@@ -126,10 +147,8 @@ fn in_guest(args: &[&str]) -> Result<()> {
     if !args.contains(&"--measure") {
         guest.env("RXE_VM_STEADY", "1");
     }
-    let status =
-        guest.arg(std::env::current_exe()?).arg("hw-test").args(args).status().context("cannot start rxe-vm")?;
-    ensure!(status.success(), "the tests in the guest failed ({status})");
-    Ok(())
+    guest.arg(std::env::current_exe()?).arg("hw-test").args(args);
+    Ok(guest)
 }
 
 fn run_steps(steps: &[Step]) -> Result<()> {
