@@ -57,6 +57,8 @@ pub fn from_git() -> Result<()> {
     let projects = write_workspace(&scratch, &metadata::published()?, Vec::new(), &format!("git = {url:?}"), "")?;
 
     let mut install = outside_cargo(&scratch, "install --locked wireup-cli --root installed --git");
+    // Optimising the whole program takes two minutes on one core, and says nothing about where its source came from.
+    install.env("CARGO_PROFILE_RELEASE_LTO", "off").env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
     shell::run(install.arg(url).arg("--target-dir").arg(shell::target_dir()))?;
     let wireup = scratch.join("installed/bin/wireup");
     shell::run(shell::isolated_within(LIMIT_SECONDS, &wireup).args(["check", "-n", "8"]).current_dir(&scratch))?;
