@@ -13,7 +13,8 @@ use clap::builder::PossibleValuesParser;
 
 use self::rows::{Against, ROWS, Row, Work, Workload};
 use self::runner::{Peer, Runner};
-use self::table::{Measured, median, number};
+pub use self::table::median;
+use self::table::{Measured, number};
 use crate::{debian, shell};
 
 /// A run that takes longer has hung.

@@ -32,11 +32,7 @@ pub fn run(wireup: &Path, devices: [&str; 2], caveat: &str) -> Result<()> {
         );
         rows.push(row);
     }
-    let median = |figure: fn(&[f64; 4]) -> f64| {
-        let mut figures: Vec<f64> = rows.iter().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        figures[ROUNDS / 2]
-    };
+    let median = |figure: fn(&[f64; 4]) -> f64| crate::bench::median(&rows.iter().map(figure).collect::<Vec<_>>());
     println!("medians of {ROUNDS} rounds, {} to {}, {caveat}:", devices[0], devices[1]);
     println!(
         "median 8-byte latency: {:.1} us; {:.2} times ib_send_lat's {:.1} us",

@@ -65,7 +65,5 @@ fn number(output: &str, column: usize) -> Result<f64> {
 }
 
 fn median(runs: &[(f64, f64)], figure: impl Fn(f64, f64) -> f64) -> f64 {
-    let mut figures: Vec<f64> = runs.iter().map(|&(ours, theirs)| figure(ours, theirs)).collect();
-    figures.sort_by(f64::total_cmp);
-    (figures[figures.len() / 2] + figures[(figures.len() - 1) / 2]) / 2.0
+    crate::bench::median(&runs.iter().map(|&(ours, theirs)| figure(ours, theirs)).collect::<Vec<_>>())
 }
