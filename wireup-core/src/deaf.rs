@@ -4,6 +4,7 @@ use crate::Buffer;
 use crate::transport::{LinkError, LinkId, Sink};
 
 /// Ignores every report, and takes no bulk.
+#[doc(hidden)]
 pub struct Deaf;
 
 impl Sink for Deaf {
