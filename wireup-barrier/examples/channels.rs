@@ -1,5 +1,8 @@
 //! Five threads run a broadcast, an allgather and a barrier over the standard library's channels.
 
+// Only the library has to be pure.
+#![allow(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types)]
+
 use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, Sender, channel};
 

@@ -1,5 +1,8 @@
 //! Whole groups, with messages delivered in any order.
 
+// Only the library has to be pure.
+#![allow(clippy::disallowed_types)]
+
 use std::collections::HashSet;
 
 use proptest::prelude::*;

@@ -1,27 +1,40 @@
 //! `wireup bench`: workloads that do the same work as those run on MPI and Gloo, and print the same line.
 
+mod blocks;
+mod recover;
+mod vectors;
+
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use wireup_group::{Buffer, Error, ErrorKind, Group, Message, Payload, Phase, Rank, Request, Tag};
+use wireup_group::{Buffer, Error, ErrorKind, FailurePolicy, Group, Message, Payload, Phase, Rank, Request, Tag};
 
 use crate::args::{Bench, Workload};
+use crate::exit::Exit;
+use crate::local;
 use crate::pattern::Pattern;
 use crate::rank::{self, Voice};
-use crate::{Exit, local};
 
 const DATA: Tag = Tag(0);
 const ACK: Tag = Tag(1);
 
 /// How much `stream` keeps posted for one rail: enough to keep it busy, and little enough to stay in cache.
 const POSTED_BYTES: usize = 2 << 20;
+/// The same in shared memory, where a round trip is short.
+const POSTED_IN_MEMORY_BYTES: usize = 512 << 10;
+
+/// `stream` has messages up to this size copied, and posts larger ones.
+const SMALL_BYTES: usize = 1 << 10;
 
 const MAX_SAMPLES: u64 = 1 << 20;
 
 pub fn main(args: &Bench) -> Exit {
     let start = Instant::now();
     let exit = match args.ranks {
-        Some(size) => local::fork_ranks(size, || one_rank(args, start)),
+        Some(size) => {
+            let victim = (args.workload == Workload::Recover).then_some(size - 1);
+            local::fork_ranks_with(size, victim, || one_rank(args, start))
+        }
         None => return one_rank(args, start),
     };
     wall_time(args.workload, start).filter(|_| exit == Exit::OK).map_or(exit, |line| Exit::printing(&line))
@@ -44,12 +57,15 @@ fn one_rank(args: &Bench, start: Instant) -> Exit {
     };
     let plan = builder.plan();
     let mut voice = Voice::new(plan.rank, args.ranks.is_some());
-    if matches!(args.workload, Workload::Latency | Workload::Stream) && plan.size == Some(1) {
+    if matches!(args.workload, Workload::Latency | Workload::Stream | Workload::Recover | Workload::Blocks)
+        && plan.size == Some(1)
+    {
         return voice.fail(&Error::new(ErrorKind::Usage, Phase::Setup, "this workload needs two ranks"));
     }
-    let result = voice.join(builder).and_then(|group| {
+    let builder = if args.workload == Workload::Recover { builder.policy(FailurePolicy::Recover) } else { builder };
+    let result = voice.join(builder).and_then(|mut group| {
         let is_root = group.rank() == Rank::ROOT;
-        let line = work(&group, args).inspect_err(|error| {
+        let line = work(&mut group, args).inspect_err(|error| {
             // Otherwise this rank would just leave, and the others would not learn why.
             if group.failure().is_none() {
                 group.abort(error.message());
@@ -65,16 +81,25 @@ fn one_rank(args: &Bench, start: Instant) -> Exit {
     }
 }
 
-fn work(group: &Group, args: &Bench) -> Result<Option<String>, Error> {
+fn work(group: &mut Group, args: &Bench) -> Result<Option<String>, Error> {
     Ok(match args.workload {
         Workload::Start => group.barrier().map(|()| None)?,
         Workload::Mesh => mesh(group).map(|()| None)?,
-        Workload::Barrier => Some(format!("barrier {:.2} us\n", seconds_per_step(args, || group.barrier())? * 1e6)),
-        Workload::Latency | Workload::Stream if group.rank().0 > 1 => None,
-        Workload::Latency => Some(format!("latency {:.2} us\n", Pair::new(group, args)?.ping_pong()? / 2.0 * 1e6)),
+        Workload::Barrier => Some(format!("barrier {:.3} us\n", seconds_per_step(args, || group.barrier())? * 1e6)),
+        Workload::Allreduce => Some(format!("allreduce {:.3} us\n", vectors::allreduce(group, args)? * 1e6)),
+        Workload::Alltoall => Some(format!("alltoall {:.3} us\n", vectors::alltoall(group, args)? * 1e6)),
+        Workload::Recover => Some(format!("recover {:.2} ms\n", recover::recover(group)? * 1e3)),
+        Workload::Latency | Workload::Stream | Workload::Blocks if group.rank().0 > 1 => None,
+        Workload::Blocks => Some(format!("blocks {:.0} us\n", blocks::blocks(group, args)? * 1e6)),
+        Workload::Latency => Some(format!("latency {:.3} us\n", Pair::new(group, args)?.ping_pong()? / 2.0 * 1e6)),
         Workload::Stream => {
             let pair = Pair::new(group, args)?;
-            let step = if group.rank() == Rank::ROOT { pair.send_windows()? } else { pair.receive_windows()? };
+            let step = match (group.rank() == Rank::ROOT, args.bytes <= SMALL_BYTES) {
+                (true, true) => pair.send_small_windows()?,
+                (true, false) => pair.send_windows()?,
+                (false, true) => pair.receive_small_windows()?,
+                (false, false) => pair.receive_windows()?,
+            };
             let rate = f64::from(args.window) / step;
             Some(format!("stream {rate:.*} msg/s\n", if rate < 100.0 { 2 } else { 0 }))
         }
@@ -140,7 +165,7 @@ struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     fn new(group: &'a Group, args: &'a Bench) -> Result<Pair<'a>, Error> {
-        let pattern = Pattern::new(group.allocate(Pattern::room_for(args.bytes))?);
+        let pattern = Pattern::new(Buffer::try_zeroed(Pattern::room_for(args.bytes))?);
         Ok(Pair { group, args, peer: Rank(1 - group.rank().0), pattern })
     }
 
@@ -153,10 +178,12 @@ impl<'a> Pair<'a> {
         }
     }
 
+    #[inline]
     fn verify(&self, number: u64, header: &[u8], payload: &[u8]) -> Result<(), Error> {
-        if !self.args.verify {
-            return Ok(());
-        }
+        if self.args.verify { self.compare(number, header, payload) } else { Ok(()) }
+    }
+
+    fn compare(&self, number: u64, header: &[u8], payload: &[u8]) -> Result<(), Error> {
         if header != number.to_le_bytes() {
             return Err(damaged(self.peer, format!("number {number} is due, and its header is {header:?}")));
         }
@@ -164,13 +191,22 @@ impl<'a> Pair<'a> {
     }
 
     fn ping_pong(&self) -> Result<f64, Error> {
-        let (group, peer) = (self.group, self.peer);
-        let same = self.pattern.message(0, self.args.bytes);
-        let send = |number| match self.args.verify || same.len() > wireup_group::EAGER_BYTES {
-            true => self.post(number).wait().map(drop),
-            false => group.send(peer, DATA, &same),
-        };
-        let mut buffer = group.allocate(self.args.bytes)?;
+        if self.args.verify {
+            return self.verified_ping_pong();
+        }
+        let (group, peer, mut bytes) = (self.group, self.peer, vectors::filled(1u8, self.args.bytes)?);
+        seconds_per_step(self.args, || {
+            if peer != Rank::ROOT {
+                group.send_slice(peer, DATA, &bytes)?;
+            }
+            group.recv_slice(peer, DATA, &mut bytes)?;
+            if peer == Rank::ROOT { group.send_slice(peer, DATA, &bytes) } else { Ok(()) }
+        })
+    }
+
+    fn verified_ping_pong(&self) -> Result<f64, Error> {
+        let (group, peer, send) = (self.group, self.peer, |number| self.post(number).wait().map(drop));
+        let mut buffer = Buffer::try_zeroed(self.args.bytes)?;
         let mut number = 0;
         seconds_per_step(self.args, || {
             number += 1;
@@ -180,6 +216,32 @@ impl<'a> Pair<'a> {
             let envelope = group.recv_into(peer, DATA, &mut buffer)?;
             self.verify(number, envelope.header(), &buffer)?;
             if peer == Rank::ROOT { send(number) } else { Ok(()) }
+        })
+    }
+
+    /// Under `--verify` a small message has its number in its bytes alone.
+    fn send_small_windows(&self) -> Result<f64, Error> {
+        let (group, mut numbers, same) = (self.group, 0.., self.pattern.message(0, self.args.bytes));
+        seconds_per_step(self.args, || {
+            for number in numbers.by_ref().take(self.args.window as usize) {
+                let own = self.args.verify.then(|| self.pattern.message(number, self.args.bytes));
+                let message = own.as_ref().unwrap_or(&same);
+                if !group.try_send(self.peer, DATA, message)? {
+                    group.send(self.peer, DATA, message)?;
+                }
+            }
+            group.recv_slice(self.peer, ACK, &mut [0u8]).map(drop)
+        })
+    }
+
+    fn receive_small_windows(&self) -> Result<f64, Error> {
+        let (mut numbers, mut room) = (0u64.., vec![0u8; self.args.bytes]);
+        seconds_per_step(self.args, || {
+            for number in numbers.by_ref().take(self.args.window as usize) {
+                let len = self.group.recv_slice(self.peer, DATA, &mut room)?.payload_bytes();
+                self.verify(number, &number.to_le_bytes(), &room[..len])?;
+            }
+            self.group.send(self.peer, ACK, &[0])
         })
     }
 
@@ -198,10 +260,13 @@ impl<'a> Pair<'a> {
         let (group, window) = (self.group, self.args.window as usize);
         group.connect(self.peer)?;
         // Striping needs slack, since messages complete in order and rails do not keep pace with each other.
-        let rails = group.rails(self.peer).len();
-        let posted_bytes = if rails > 1 { POSTED_BYTES * rails * 2 } else { POSTED_BYTES };
+        let posted_bytes = match &group.rails(self.peer)[..] {
+            [rail] if rail.device == "shm" => POSTED_IN_MEMORY_BYTES,
+            [] | [_] => POSTED_BYTES,
+            rails => POSTED_BYTES * rails.len() * 2,
+        };
         let depth = (posted_bytes / self.args.bytes.max(1)).max(2).min(window);
-        let mut free = (0..depth).map(|_| group.allocate(self.args.bytes)).collect::<Result<Vec<_>, _>>()?;
+        let mut free = (0..depth).map(|_| Buffer::try_zeroed(self.args.bytes)).collect::<Result<Vec<_>, _>>()?;
         let mut posted = VecDeque::<Request<Message>>::with_capacity(depth);
         let mut number = 0;
         seconds_per_step(self.args, || {

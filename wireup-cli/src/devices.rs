@@ -6,14 +6,16 @@ use std::path::Path;
 use serde::Serialize;
 use wireup_group::{Builder, Error, InterfaceFilter, TransportKind};
 
+use crate::environment::setting;
+use crate::exit::Exit;
 use crate::screen::{GOOD, PLAIN, Screen};
-use crate::{Exit, setting};
 
 const RDMA_CLASS: &str = "/sys/class/infiniband";
 
 #[derive(Serialize)]
 struct Devices {
     transport: String,
+    shared_memory: Device,
     interfaces: Vec<Device>,
     rdma: Vec<Device>,
     ucx: Vec<Device>,
@@ -24,7 +26,7 @@ struct Devices {
     ucx_note: Option<String>,
 }
 
-/// An interface's address, an RDMA port, or a UCX transport on one device.
+/// Shared memory, an interface's address, an RDMA port, or a UCX transport on one device.
 #[derive(Debug, Default, Serialize)]
 struct Device {
     name: String,
@@ -46,7 +48,8 @@ struct Device {
 
 pub fn main(json: bool) -> Result<Exit, Error> {
     // This also refuses malformed settings, as a job would.
-    let transport = Builder::from_env()?.plan().transport;
+    let plan = Builder::from_env()?.plan();
+    let (transport, shared_memory) = (plan.transport, shared_memory(plan.shared_memory));
     let filter = match setting("WIREUP_INTERFACES") {
         Some(filter) => Some(filter.parse()?),
         None => setting("WIREUP_ROOT").filter(|root| is_loopback(root)).map(|_| InterfaceFilter::loopback()),
@@ -66,7 +69,8 @@ pub fn main(json: bool) -> Result<Exit, Error> {
         Err(why) => (sysfs_ports(Path::new(RDMA_CLASS)).into_iter().map(|(port, _)| port).collect(), Some(why)),
     };
     let (ucx, ucx_note) = ucx_resources(filter).map_or_else(|why| (Vec::new(), Some(why)), |found| (found, None));
-    let devices = Devices { transport: transport.to_string(), interfaces, rdma, ucx, rdma_note, ucx_note };
+    let devices =
+        Devices { transport: transport.to_string(), shared_memory, interfaces, rdma, ucx, rdma_note, ucx_note };
 
     let mut screen = Screen::for_stdout();
     if json {
@@ -75,11 +79,21 @@ pub fn main(json: bool) -> Result<Exit, Error> {
         let title = |text: &str, kind: TransportKind| {
             if kind == transport { text.to_owned() } else { format!("{text}, with WIREUP_TRANSPORT={kind}") }
         };
+        draw(&mut screen, "Shared memory", std::slice::from_ref(&devices.shared_memory), None);
         draw(&mut screen, "Interfaces", &devices.interfaces, None);
         draw(&mut screen, &title("RDMA ports", TransportKind::Verbs), &devices.rdma, devices.rdma_note.as_deref());
         draw(&mut screen, &title("UCX transports", TransportKind::Ucx), &devices.ucx, devices.ucx_note.as_deref());
     }
     Ok(Exit::printing(&screen.finish()))
+}
+
+fn shared_memory(is_wanted: bool) -> Device {
+    let (used, reason) = match is_wanted.then(wireup_shm::ShmTransport::open) {
+        None => (false, "WIREUP_SHARED_MEMORY is off".to_owned()),
+        Some(Err(error)) => (false, error.to_string()),
+        Some(Ok(_)) => (true, "for ranks of this host and network namespace".to_owned()),
+    };
+    Device { name: "shm".into(), used, reason, ..Device::default() }
 }
 
 /// Whether a well-formed root is written as loopback, which confines a job to loopback.
@@ -112,7 +126,8 @@ fn draw(screen: &mut Screen, title: &str, devices: &[Device], note: Option<&str>
 
 #[cfg(feature = "verbs")]
 fn rdma_ports(filter: Option<&InterfaceFilter>) -> Result<Vec<Device>, String> {
-    let mut builder = wireup_verbs::VerbsTransport::builder();
+    let tuning = wireup_group::internal::rdma_tuning().map_err(|error| error.to_string())?;
+    let mut builder = wireup_verbs::VerbsTransport::builder().tuning(tuning);
     if let Some(filter) = filter {
         builder = builder.interfaces(filter.clone());
     }
@@ -167,11 +182,12 @@ fn ucx_resources(_: Option<InterfaceFilter>) -> Result<Vec<Device>, String> {
 
 /// The names of the RDMA ports that are up, found with no RDMA library.
 pub fn active_rdma_ports() -> Vec<String> {
-    sysfs_ports(Path::new(RDMA_CLASS))
-        .into_iter()
-        .filter(|(_, is_active)| *is_active)
-        .map(|(port, _)| port.name)
-        .collect()
+    rdma_port_states().into_iter().filter_map(|(name, is_active)| is_active.then_some(name)).collect()
+}
+
+/// The name of each RDMA port, and whether it is up.
+pub fn rdma_port_states() -> Vec<(String, bool)> {
+    sysfs_ports(Path::new(RDMA_CLASS)).into_iter().map(|(port, is_active)| (port.name, is_active)).collect()
 }
 
 /// The ports that the kernel lists, and whether each is active.

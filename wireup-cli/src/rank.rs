@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use wireup_group::{Builder, Error, ErrorKind, Group, Notice, Phase, Rank};
 
+use crate::exit::Exit;
+use crate::output;
 use crate::progress::Progress;
-use crate::{Exit, output};
 
 /// Decides what a rank says on standard error.
 pub struct Voice {
@@ -44,7 +45,7 @@ impl Voice {
             })
             .join()?;
         self.progress.set(String::new);
-        self.rank = Some(group.rank());
+        self.rank = group.job_rank(group.rank());
         Ok(group)
     }
 

@@ -28,7 +28,8 @@ impl Screen {
     }
 
     pub fn for_stdout() -> Screen {
-        let wanted = crate::setting("NO_COLOR").is_none() && crate::setting("TERM").is_some_and(|term| term != "dumb");
+        let wanted = crate::environment::setting("NO_COLOR").is_none()
+            && crate::environment::setting("TERM").is_some_and(|term| term != "dumb");
         let columns = crate::sys::columns(stdout().as_fd()).map(|columns| columns.max(40));
         Screen::new(columns, wanted && stdout().is_terminal())
     }

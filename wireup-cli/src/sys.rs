@@ -157,20 +157,6 @@ pub fn exit_child(status: u8) -> ! {
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Raises the soft limit on descriptors to the hard one: a full mesh needs one for each rail of each peer.
-pub fn raise_descriptor_limit() {
-    // Some containers have a hard limit of a billion, and some programs loop over every possible descriptor.
-    const ENOUGH: libc::rlim_t = 1 << 20;
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointers are to a live struct.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_cur.max(limit.rlim_max.min(ENOUGH));
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
-    }
-}
-
 /// Runs `write` while no other wireup process writes to `fd`, if that is a pipe or a socket.
 ///
 /// Ranks often share one pipe, which keeps a write whole only up to 4 KiB.
@@ -203,16 +189,4 @@ pub fn columns(fd: BorrowedFd<'_>) -> Option<usize> {
     // SAFETY: this request writes one `winsize`.
     let known = unsafe { libc::ioctl(fd.as_raw_fd(), libc::TIOCGWINSZ, &mut size) } == 0;
     (known && size.ws_col > 0).then_some(size.ws_col.into())
-}
-
-/// The kernel's number for this process's network namespace. It needs Linux 5.14, but no /proc.
-pub fn network_namespace() -> Option<u64> {
-    const SO_NETNS_COOKIE: i32 = 71;
-    let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
-    let (mut cookie, mut len) = (0u64, size_of::<u64>() as libc::socklen_t);
-    // SAFETY: the socket is open, and the kernel writes at most `len` bytes, which is the size of `cookie`.
-    let status = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_NETNS_COOKIE, (&raw mut cookie).cast(), &mut len)
-    };
-    (status == 0).then_some(cookie)
 }

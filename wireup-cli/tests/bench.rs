@@ -14,8 +14,15 @@ fn assert_line(done: &Finished, name: &str, unit: &str) {
     assert!(matches!(words[..], [n, value, u] if n == name && is_positive(value) && u == unit), "{done:?}");
 }
 
-const WORKLOADS: [(&str, &str); 5] =
-    [("start", "ms"), ("mesh", "ms"), ("latency", "us"), ("stream", "msg/s"), ("barrier", "us")];
+const WORKLOADS: [(&str, &str); 7] = [
+    ("start", "ms"),
+    ("mesh", "ms"),
+    ("latency", "us"),
+    ("stream", "msg/s"),
+    ("barrier", "us"),
+    ("allreduce", "us"),
+    ("alltoall", "us"),
+];
 
 #[test]
 fn each_workload_prints_its_one_line() {
@@ -42,6 +49,16 @@ fn messages_of_every_kind_verify() {
     for bytes in [0, 1, 32 << 10, (32 << 10) + 1, (3 << 20) + 5] {
         for (name, unit) in &WORKLOADS[2..4] {
             let args = format!("bench -n 2 {name} --bytes {bytes} --steps 2 --warmup 1 --window 9 --verify");
+            assert_line(&wireup(&args).finish().expect(0), name, unit);
+        }
+    }
+}
+
+#[test]
+fn collectives_of_every_size_verify() {
+    for (size, bytes) in [(1, 100_000), (2, 0), (3, 7), (3, 32 << 10), (5, (1 << 20) + 5)] {
+        for (name, unit) in &WORKLOADS[5..] {
+            let args = format!("bench -n {size} {name} --bytes {bytes} --steps 2 --warmup 1 --verify");
             assert_line(&wireup(&args).finish().expect(0), name, unit);
         }
     }

@@ -40,7 +40,7 @@ fn it_runs_under_wireup_run_inside_another_job() {
 }
 
 #[test]
-fn f1_the_root_may_start_last() {
+fn the_root_may_start_last() {
     let port = Port::reserve();
     let mut ranks: Vec<_> = (1..3).map(|rank| start(rank, 3, &port)).collect();
     ranks.iter().for_each(|rank| rank.wait_for("rank 0"));
@@ -49,7 +49,7 @@ fn f1_the_root_may_start_last() {
 }
 
 #[test]
-fn f2_a_rank_that_never_starts_is_named_by_all_while_waiting_and_at_the_deadline() {
+fn a_rank_that_never_starts_is_named_by_all_while_waiting_and_at_the_deadline() {
     let port = Port::reserve();
     let start = |rank| wireup("check --json").rank(rank, 4, &port.address()).env("WIREUP_TIMEOUT", "5s").start();
     for (rank, done) in finish_all((0..3).map(start)).into_iter().enumerate() {
@@ -65,7 +65,19 @@ fn f2_a_rank_that_never_starts_is_named_by_all_while_waiting_and_at_the_deadline
 }
 
 #[test]
-fn s3_two_claims_to_one_rank_fail_at_once_naming_both() {
+fn the_ranks_that_came_are_tested_even_if_one_runs_out_of_time_before_the_root() {
+    let port = Port::reserve();
+    let start =
+        |(rank, timeout)| wireup("check --json").rank(rank, 5, &port.address()).env("WIREUP_TIMEOUT", timeout).start();
+    for done in finish_all([(0, "9s"), (2, "6s"), (4, "9s")].map(start)) {
+        let line = done.expect(1).json();
+        assert_eq!((&line["code"], &line["blamed"]), (&json!("missing"), &json!([1, 3])), "{line}");
+        assert_eq!(line["links"].as_array().unwrap().len(), 2, "{line}");
+    }
+}
+
+#[test]
+fn two_claims_to_one_rank_fail_at_once_naming_both() {
     let port = Port::reserve();
     let ranks = [0, 1, 1].map(|rank| start(rank, 3, &port));
     let pids = [ranks[1].pid(), ranks[2].pid()];
@@ -77,7 +89,7 @@ fn s3_two_claims_to_one_rank_fail_at_once_naming_both() {
 }
 
 #[test]
-fn s3_a_rank_that_died_while_joining_can_be_replaced() {
+fn a_rank_that_died_while_joining_can_be_replaced() {
     let port = Port::reserve();
     let (root, first) = (start(0, 3, &port), start(1, 3, &port));
     root.wait_for("joined 2 of 3");
@@ -89,7 +101,7 @@ fn s3_a_rank_that_died_while_joining_can_be_replaced() {
 }
 
 #[test]
-fn s4_ranks_that_disagree_on_the_size_fail_at_once_with_both_values() {
+fn ranks_that_disagree_on_the_size_fail_at_once_with_both_values() {
     let port = Port::reserve();
     for done in finish_all([start(0, 17, &port), start(1, 23, &port)]) {
         let line = done.expect(1).json();
@@ -100,14 +112,14 @@ fn s4_ranks_that_disagree_on_the_size_fail_at_once_with_both_values() {
 }
 
 #[test]
-fn f9_many_jobs_start_at_once() {
+fn many_jobs_start_at_once() {
     for job in finish_all((0..12).map(|_| wireup("check --json -n 3").start())) {
         assert_full_mesh(&job.expect(0).json_lines(), 3);
     }
 }
 
 #[test]
-fn f9_a_job_restarts_at_once_on_a_fixed_port() {
+fn a_job_restarts_at_once_on_a_fixed_port() {
     let port = Port::reserve();
     for _ in 0..5 {
         assert_pass(finish_all((0..3).map(|rank| start(rank, 3, &port))));
@@ -115,7 +127,7 @@ fn f9_a_job_restarts_at_once_on_a_fixed_port() {
 }
 
 #[test]
-fn e2_settings_may_be_written_loosely() {
+fn settings_may_be_written_loosely() {
     let port = Port::reserve();
     let roots = [
         format!("tcp://{}", port.address()),
@@ -132,7 +144,7 @@ fn e2_settings_may_be_written_loosely() {
 
 #[test]
 #[ignore = "needs IPv6 on loopback"]
-fn e2_the_root_may_be_ipv6_in_either_form() {
+fn the_root_may_be_ipv6_in_either_form() {
     let port = Port::reserve_at("[::1]:0");
     let torch =
         [("RANK", "1"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", "::1"), ("MASTER_PORT", &port.number().to_string())];
@@ -140,7 +152,7 @@ fn e2_the_root_may_be_ipv6_in_either_form() {
 }
 
 #[test]
-fn e2_a_malformed_setting_is_quoted_once_with_status_2() {
+fn a_malformed_setting_is_quoted_once_with_status_2() {
     let bad = [
         ("WIREUP_TIMEOUT", "soon"),
         ("WIREUP_TRANSPORT", "pigeon"),

@@ -116,3 +116,60 @@ fn a_rank_with_no_path_to_the_root_reports_through_another() {
         assert!(line["error"].as_str().unwrap().starts_with("no path between rank 0"), "{line}");
     }
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_nic_that_is_out_fails_a_strict_check_unless_it_is_excluded_or_absent() {
+    let hosts = Hosts::new(4, 2);
+    hosts.switch_sh("ip link set h0r1 down");
+    hosts.sh(1, "ip link set rail1 down; ip addr flush rail1");
+    hosts.sh(2, "ip link del rail1");
+    hosts.sh(3, "ip link add docker0 type bridge; ip addr add 172.17.0.1/16 dev docker0; ip link set docker0 up");
+    let line = job(&hosts, &[0, 0, 3], "check --strict --json", "2m").remove(0).expect(1).json();
+    assert_eq!(line["blamed"], json!([0, 1]), "{line}");
+    assert!(line["error"].as_str().unwrap().contains("(ranks 0-1) has no carrier"), "{line}");
+
+    let start = |rank: u32| {
+        let mut command = hosts.wireup(rank, "check");
+        command.envs((rank == 0).then_some(("WIREUP_INTERFACES", "^rail1")));
+        command.rank(rank, 4, Hosts::ROOT).start()
+    };
+    hosts.switch_sh("ip link set h0r1 up");
+    let screen = finish_all((0..4).map(start)).remove(0).expect(0).stdout;
+    assert!(!screen.contains("where other hosts"), "one host in four sets no standard: {screen}");
+
+    let screen = job(&hosts, &[0, 1, 2, 3], "check", "2m").remove(0).expect(0).stdout;
+    let has = |kind, text| findings(&screen, kind).iter().any(|finding| finding.contains(text));
+    assert!(has("warning: ", "(rank 1) is down") && has("note: ", "(rank 2) has 1 NIC"), "{screen}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_dead_routed_rail_fails_a_strict_check_and_unconnected_nics_do_not() {
+    let hosts = Hosts::new(2, 2);
+    for host in 0..2 {
+        hosts.switch_sh(&format!("ip link set h{host}r1 nomaster"));
+        hosts.sh(host, &format!("ip addr flush rail1; ip addr add 10.1.{host}.1/31 dev rail1"));
+    }
+    job(&hosts, &[0, 1], "check --strict", "2m").remove(0).expect(0);
+    for host in 0..2 {
+        hosts.sh(host, &format!("ip route add 10.1.0.0/16 via 10.1.{host}.0"));
+    }
+    let line = job(&hosts, &[0, 1], "check --strict --json", "2m").remove(0).expect(1).json();
+    assert_eq!((&line["blamed"], &line["unusable"][0]["device"]), (&json!([0, 1]), &json!("rail1")), "{line}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn one_run_reports_the_missing_ranks_and_a_bad_rail_among_the_others() {
+    let hosts = Hosts::new(3, 2);
+    hosts.switch_sh("ip link set h1r1 nomaster");
+    let start = |(rank, host)| {
+        hosts.wireup(host, "check --strict --json").rank(rank, 6, Hosts::ROOT).env("WIREUP_TIMEOUT", "5s").start()
+    };
+    for done in finish_all([(0, 0), (3, 1), (5, 2)].map(start)) {
+        let line = done.expect(1).json();
+        assert_eq!((&line["code"], &line["blamed"]), (&json!("missing"), &json!([1, 2, 4])), "{line}");
+        assert!(line["error"].as_str().unwrap().contains("(rank 3) is unusable to both other hosts"), "{line}");
+    }
+}

@@ -21,18 +21,23 @@ fn more_ranks_start_than_any_process_has_descriptors() {
     clean("sh").args(["-c", &script]).finish().expect(0).says("start");
 }
 
+/// A process's peak in KiB, less its code. That is shared, and the kernel maps as much of it as it likes.
+fn own_peak(pid: &str) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let field =
+        |name| status.lines().find_map(|line| line.strip_prefix(name)?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
+    Some(field("VmHWM:")?.saturating_sub(field("RssFile:")?))
+}
+
 #[test]
-#[allow(unsafe_code)]
-fn a_rank_of_a_128_rank_mesh_stays_under_16_mib() {
-    #[expect(clippy::zombie_processes, reason = "wait4 collects it")]
-    let job = wireup("bench -n 128 mesh").env("WIREUP_PEER_TIMEOUT", "5m").spawn().unwrap();
-    // SAFETY: zeroes are a valid `rusage`, and both pointers are to live values.
-    let (status, usage) = unsafe {
-        let (mut status, mut usage) = (-1, std::mem::zeroed());
-        libc::wait4(job.id() as i32, &mut status, 0, &mut usage);
-        (status, usage)
-    };
-    // The kernel gives the peak of the largest among the process and the children that it has waited for.
-    assert_eq!(status, 0);
-    assert!(usage.ru_maxrss < 16 << 10, "{} KiB", usage.ru_maxrss);
+fn a_rank_of_a_128_rank_mesh_stays_under_4_mib_beside_its_code() {
+    let mut job = wireup("bench -n 128 mesh").env("WIREUP_PEER_TIMEOUT", "5m").start();
+    let mut peaks = std::collections::BTreeMap::new();
+    common::within(PATIENCE * 3, || {
+        let ranks = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.pid())).unwrap_or_default();
+        peaks.extend(ranks.split_whitespace().filter_map(|pid| Some((pid.to_owned(), own_peak(pid)?))));
+        !job.is_running()
+    });
+    job.finish().expect(0);
+    assert!(peaks.len() == 128 && peaks.values().all(|&peak| peak < 4 << 10), "{peaks:?}");
 }

@@ -131,3 +131,22 @@ fn devices_say_which_interfaces_would_be_used_and_why_not() {
     hosts.wireup(0, "devices").finish().expect(0).says("used rail0 10.77.0.1/24").says("RDMA ports").says("UCX");
     hosts.wireup(0, "devices").env("WIREUP_INTERFACES", "a,^b").finish().expect(2).says("WIREUP_INTERFACES");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_rail_that_is_down_and_a_rank_that_is_stopped_are_named() {
+    let hosts = Hosts::new(3, 2);
+    let mut ranks: Vec<_> = (0..3)
+        .map(|rank| {
+            hosts.wireup(rank, "watch --json").rank(rank, 3, Hosts::ROOT).env("WIREUP_PEER_TIMEOUT", "2m").start()
+        })
+        .collect();
+    ranks.iter().for_each(|rank| rank.wait_for("generation"));
+    let status = || hosts.wireup(0, &format!("status {}", Hosts::ROOT)).finish();
+    let comes_to_say = |text: &str| assert!(within(PATIENCE, || status().stdout.contains(text)), "{}", status().stdout);
+    comes_to_say("rate         rail1 sends");
+    hosts.sh(2, "ip link set rail1 down");
+    comes_to_say("rail down    rail1 of rank 2 (host ");
+    ranks[1].signal(libc::SIGSTOP);
+    comes_to_say("no answer    rank 1 (host ");
+}

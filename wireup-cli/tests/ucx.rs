@@ -3,6 +3,7 @@
 #![cfg(any(feature = "ucx", feature = "ucx-system"))]
 
 mod common;
+mod recovery;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use common::{Finished, Hosts, Launch, Port, Running, clean, finish_all, wireup};
 use wireup_group::{Builder, Error, ErrorKind, Group, Payload, Rank, Tag, TransportKind};
 
 fn over<'a>(command: &'a mut Command, transports: &str) -> &'a mut Command {
+    command.env("WIREUP_SHARED_MEMORY", "off");
     command.env("WIREUP_TRANSPORT", "ucx").env("UCX_TLS", transports).env("WIREUP_TIMEOUT", "100")
 }
 
@@ -106,6 +108,17 @@ fn when_loopback_was_asked_for_nothing_listens_elsewhere() {
     assert!(listeners.lines().all(|line| line.contains(" 127.0.0.1:") || line.contains(" [::1]:")), "{listeners}");
 }
 
+#[test]
+#[ignore = "needs UCX, in a network namespace"]
+fn a_group_shrinks_after_each_kill_and_takes_the_rank_back() {
+    recovery::play_adder();
+    for transports in ["tcp", "sm"] {
+        let port = Port::reserve();
+        let start = |rank| over(&mut recovery::adder(), transports).rank(rank, 4, &port.address()).start();
+        recovery::kill_and_rejoin(4, 3, start, |_, _| {});
+    }
+}
+
 const DATA: Tag = Tag(1);
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -195,7 +208,7 @@ fn a_peer_killed_during_wire_up_when_idle_or_in_mid_rendezvous_is_named() {
 
 #[test]
 #[ignore = "needs UCX, in a network namespace"]
-fn s4_ranks_that_disagree_on_the_transport_fail_at_once_with_both_values() {
+fn ranks_that_disagree_on_the_transport_fail_at_once_with_both_values() {
     let port = Port::reserve();
     let ranks = [(0, "tcp"), (1, "ucx")].map(|(rank, transport)| {
         let mut command = wireup("check --json");

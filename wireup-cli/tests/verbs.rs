@@ -3,14 +3,18 @@
 #![cfg(feature = "verbs")]
 
 mod common;
+mod recovery;
 
 use std::process::Command;
 
 use common::{Launch, Port, Running, finish_all, wireup};
 
 fn verbs(args: &str) -> Command {
-    let mut command = wireup(args);
-    command.env("WIREUP_TRANSPORT", "verbs").env("WIREUP_TIMEOUT", "100");
+    over_verbs(wireup(args))
+}
+
+fn over_verbs(mut command: Command) -> Command {
+    command.env("WIREUP_TRANSPORT", "verbs").env("WIREUP_SHARED_MEMORY", "off").env("WIREUP_TIMEOUT", "100");
     command.envs(std::env::var("WIREUP_RDMA_DEVICES").map(|devices| ("WIREUP_RDMA_DEVICES", devices)));
     command
 }
@@ -61,6 +65,15 @@ mod device {
         for bytes in SIZES.into_iter().chain([16 << 20]) {
             verbs(&stream(bytes, messages_of(bytes))).args(["-n", "2"]).finish().expect(0).says("msg/s");
         }
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA device"]
+    fn a_group_shrinks_after_a_kill_and_takes_the_rank_back() {
+        recovery::play_adder();
+        let port = Port::reserve();
+        let start = |rank| over_verbs(recovery::adder()).rank(rank, 3, &port.address()).start();
+        recovery::kill_and_rejoin(3, 1, start, |_, _| {});
     }
 }
 
@@ -131,6 +144,28 @@ mod guest {
         assert!(bytes_sent("veth0") > before + 4 * 1024);
     }
 
+    #[test]
+    #[ignore = "needs the Soft-RoCE guest"]
+    fn containers_on_one_device_meet_whatever_nccl_was_told() {
+        let _guest = Guest::with(
+            "ip netns add pod0; ip netns add pod1; ip -n pod0 link add eth0 type veth peer name eth0 netns pod1
+             for n in 0 1; do
+                 ip -n pod$n address add 10.82.0.1$n/24 dev eth0; ip -n pod$n link set eth0 up; ip -n pod$n link set lo up
+             done",
+            "ip netns del pod0; ip netns del pod1",
+        );
+        let settings = "WIREUP_SHARED_MEMORY=off WIREUP_TRANSPORT=verbs WIREUP_RDMA_DEVICES=rxe0 WIREUP_TIMEOUT=100 NCCL_IB_TC=106 NCCL_IB_SL=high \
+                        NCCL_IB_GID_INDEX=0 NCCL_IB_PKEY=7 NCCL_IB_TIMEOUT=22 NCCL_IB_HCA=mlx5";
+        let ranks = [0, 1].map(|rank| {
+            let mut command = clean("nsenter");
+            command.arg(format!("--net=/run/netns/pod{rank}")).arg("env").args(settings.split_whitespace());
+            command.args([WIREUP, "check", "--strict", "--json"]).rank(rank, 2, "10.82.0.10:29500").start()
+        });
+        for result in finish_all(ranks) {
+            result.expect(0).says("traffic class 106, retries for 120.3s");
+        }
+    }
+
     fn streams_with_loss(sizes: &[usize]) {
         let _guest = Guest::with(
             "tc qdisc add dev veth0 root netem loss 5%; tc qdisc add dev veth1 root netem loss 5%",
@@ -157,7 +192,7 @@ mod guest {
 
     #[test]
     #[ignore = "needs the Soft-RoCE guest"]
-    fn v4_blocked_rdma_fails_the_check_and_names_both_devices() {
+    fn blocked_rdma_fails_the_check_and_names_both_devices() {
         let _guest = Guest::with(
             "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }
                   add rule inet t c udp dport 4791 drop'",
@@ -211,7 +246,9 @@ mod guest {
     fn unprivileged(limit_kib: u32, args: &str) -> common::Finished {
         let _guest = Guest::with(&format!("cp '{WIREUP}' /dev/shm/wireup"), "rm /dev/shm/wireup");
         let user = "setpriv --reuid 65534 --regid 65534 --clear-groups";
-        let script = format!("cd /; ulimit -l {limit_kib}; WIREUP_TRANSPORT=verbs exec {user} /dev/shm/wireup {args}");
+        let script = format!(
+            "cd /; ulimit -l {limit_kib}; WIREUP_SHARED_MEMORY=off WIREUP_TRANSPORT=verbs exec {user} /dev/shm/wireup {args}"
+        );
         clean("bash").args(["-ec", &script]).start().finish_within(3 * PATIENCE)
     }
 
@@ -225,7 +262,7 @@ mod guest {
 
     #[test]
     #[ignore = "needs the Soft-RoCE guest"]
-    fn v3_a_low_limit_is_explained() {
+    fn a_low_limit_is_explained() {
         let result = unprivileged(64, "check -n 2");
         assert_ne!(result.code, 0);
         result.says("is 64 KiB").says("needs at least").says("ulimit -l unlimited");

@@ -1,4 +1,4 @@
-//! The five races, put back so that the model checker can show that it catches them.
+//! Known races and faults, put back so that the model checker can show that it catches them.
 //!
 //! This module exists only under `--cfg wireup_faults`. That is no Cargo feature, so no dependency can turn it on.
 
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 static PUT_BACK: AtomicU8 = AtomicU8::new(0);
 
-/// A mistake that another project has shipped.
+/// A mistake that has been shipped somewhere.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Race {
     /// `connect` yields while its confirmation is still queued.
@@ -19,6 +19,10 @@ pub enum Race {
     NotConnected,
     /// Messages that wait for the connection point at one header, which the next send overwrites.
     BorrowedHeader,
+    /// A connection that ends for want of descriptors is forgotten, and the next send starts a new stream.
+    SilentLoss,
+    /// The messages that follow a lost one are still received.
+    SkippedMessage,
 }
 
 impl Race {
@@ -27,7 +31,8 @@ impl Race {
         PUT_BACK.store(race.map_or(0, |race| race as u8), Ordering::Relaxed);
     }
 
-    pub(crate) fn is_back(self) -> bool {
+    /// Whether this is the race that has been put back.
+    pub fn is_back(self) -> bool {
         PUT_BACK.load(Ordering::Relaxed) == self as u8
     }
 }

@@ -18,84 +18,80 @@
 //! | I8 | No rank leaves a barrier before every rank has entered it |
 //! | I9 | No wait is silent: it has a deadline or warns, and an error names ranks, hosts, phase and reason |
 //! | I10 | `close` delivers what was sent, leaving is no failure, and a dead peer does not hold it up |
+//! | I11 | For each sender and tag a receiver gets a prefix of what was sent, and then the first cause |
+//! | I12 | Blame needs evidence: time in which this process did not run, or lacked a resource, counts against no peer |
+//! | I13 | Ranks that call different collectives get a conflict that names both calls, never wrong data or a hang |
+//! | I14 | Among living processes a generation has at most one successor, and no message crosses generations |
+//! | I15 | Once an operation on the caller's memory has ended, nothing more is written there, and nothing read from there is delivered |
 
 #![forbid(unsafe_code)]
 
-mod advert;
-mod arena;
-mod budget;
-mod config;
 mod connection;
-mod deaf;
+mod delivery;
 mod endpoint;
-mod error;
-mod event;
 #[cfg(wireup_faults)]
 mod faults;
-mod frame;
-mod handshake;
 mod hub;
-mod ids;
-mod interfaces;
-mod job;
-mod mailbox;
-mod matching;
-mod message;
-mod overlay;
+mod link;
 mod probing;
-mod rank_set;
-mod region;
-mod rendezvous;
-mod roster;
-mod status;
-mod stream;
-mod text;
-mod time;
+#[cfg(test)]
+mod testing;
 pub mod transport;
+mod types;
 mod wire;
 
-pub use advert::{Address, MAX_ADDRESS_BYTES};
-pub use config::{Config, Secret};
-pub use connection::{ConnectionId, RailInfo, RailState};
-pub use endpoint::{Endpoint, ListenerId};
-pub use error::{Error, ErrorKind, Phase};
-pub use event::Event;
-pub use frame::{EAGER_BYTES, MAX_HEADER_BYTES};
-pub use ids::{Epoch, Rail, Rank, Tag};
-pub use interfaces::{InterfaceFilter, PortRange};
-pub use job::Member;
-pub use message::{Completion, Message, OpId};
-pub use overlay::FailurePolicy;
-pub use rank_set::RankSet;
-pub use region::{Buffer, Payload};
-pub use status::Status;
-pub use text::printable;
-pub use time::Time;
+pub use bytemuck::Pod;
+pub use endpoint::Endpoint;
+pub use link::rails::info::{RailInfo, RailState};
 pub use transport::Transport;
+pub use types::config::{Config, Secret};
+pub use types::error::{Error, ErrorKind, Phase};
+pub use types::event::Event;
+pub use types::group::{FailurePolicy, Member, Status};
+pub use types::ids::{ConnectionId, Epoch, ListenerId, OpId, Rail, Rank, Tag};
+pub use types::interfaces::{InterfaceFilter, PortRange};
+pub use types::message::{Completion, Envelope, Message};
+pub use types::rank_set::RankSet;
+pub use types::region::{Buffer, Payload};
+pub use types::text::printable;
+pub use types::time::Time;
+pub use types::waits::{DownRail, Traffic, Wait};
+pub use wire::advert::{Address, MAX_ADDRESS_BYTES};
+pub use wire::frame::{EAGER_BYTES, MAX_HEADER_BYTES};
+pub use wireup_memory::RawMemory;
 
 /// What wireup's other crates are built on. It is no part of the public API, and changes in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::advert::{Advert, Identity, Incarnation};
-    pub use crate::deaf::Deaf;
+    pub use crate::connection::ending::{Cause, Ending};
+    pub use crate::connection::live::Live;
+    pub use crate::connection::shared::{Notice, Terms};
+    pub use crate::delivery::mailbox::tray::{TRAY_BYTES, Taking};
     #[cfg(wireup_faults)]
     pub use crate::faults::Race;
-    pub use crate::frame::Lane;
-    pub use crate::job::{Job, JobConfig, JobEvent};
-    pub use crate::matching::{Candidate, Tier, match_rails};
-    pub use crate::overlay::{Overlay, OverlayAction};
+    pub use crate::hub::gate::Gate;
+    pub use crate::hub::{Hub, HubRole, sleep_time};
+    pub use crate::link::lobby::Admission;
+    pub use crate::link::matching::{Candidate, Tier, match_rails};
+    pub use crate::link::outside::candidates;
     pub use crate::probing::probe_decoder;
-    pub use crate::rendezvous::{Channel, ChannelEnd, Claim, JoinAction, Rendezvous, RendezvousConfig, RootRole};
-    pub use crate::roster::{Entry, MAX_RANKS, Roster};
-    pub use crate::status::StatusQuery;
-    pub use crate::wire::Malformed;
+    pub use crate::transport::deaf::Deaf;
+    pub use crate::types::countdown::Countdown;
+    pub use crate::types::ids::{Context, Incarnation, Lane, Source, Topic};
+    pub use crate::types::text::MAX_NAME_BYTES;
+    pub use crate::wire::advert::{Advert, Identity};
+    pub use crate::wire::codec::{Decoded, MAX_REASON_BYTES, Malformed, Put, Reader};
+    pub use crate::wire::handshake::{
+        Grounds, Hello, Purpose, REFUSAL, Refusal, is_demand, refuse_unsealed, sealed_opening,
+    };
+    pub use wireup_memory::{Scope, scope};
 
-    /// An epoch that no root has minted, for building a roster by hand.
+    /// The epoch with this number.
     pub fn epoch(number: u64) -> crate::Epoch {
         crate::Epoch(number)
     }
 
-    /// The bytes of a secret, for the file that lets an operator ask for a job's status.
+    /// The bytes of a secret, for encryption, and for the file that lets an operator ask for a job's status.
     pub fn secret_bytes(secret: &crate::Secret) -> &[u8] {
         &secret.0
     }

@@ -1,16 +1,13 @@
 //! Every decoder and parser of this crate behind one function, for the fuzzer and the property tests.
 
-use bytes::Bytes;
-
-use crate::advert::{Advert, Incarnation};
-use crate::frame::{Frame, Record};
-use crate::handshake::{Hello, Welcome, sealed};
-use crate::matching::match_rails;
-use crate::overlay::{FailurePolicy, Overlay};
-use crate::roster::Roster;
-use crate::stream::RecvStream;
-use crate::wire::Reader;
-use crate::{Address, Config, InterfaceFilter, PortRange, Rank, Status, Time, printable, rendezvous};
+use crate::delivery::stream::RecvStream;
+use crate::link::matching::match_rails;
+use crate::types::ids::Incarnation;
+use crate::wire::advert::Advert;
+use crate::wire::codec::Reader;
+use crate::wire::frame::{Frame, Record};
+use crate::wire::handshake::{Hello, Welcome, sealed};
+use crate::{Address, Config, InterfaceFilter, PortRange};
 
 /// Gives `input` to the decoder that its first byte picks, and says whether that accepted it.
 ///
@@ -19,7 +16,7 @@ use crate::{Address, Config, InterfaceFilter, PortRange, Rank, Status, Time, pri
 pub fn probe_decoder(input: &[u8]) -> bool {
     let Some((which, bytes)) = input.split_first() else { return false };
     let (config, text) = (Config::default(), String::from_utf8_lossy(bytes));
-    match which % 12 {
+    match which % 8 {
         0 => Address::from_bytes(bytes)
             .inspect(|a| assert_eq!(Address::from_bytes(a.as_bytes()).as_ref(), Ok(a)))
             .is_ok(),
@@ -42,15 +39,10 @@ pub fn probe_decoder(input: &[u8]) -> bool {
             .is_ok(),
         5 => {
             let whole = records(bytes, usize::MAX);
-            assert_eq!(whole, records(bytes, 1 + usize::from(which / 12)), "records depend on where packets end");
+            assert_eq!(whole, records(bytes, 1 + usize::from(which / 8)), "records depend on where packets end");
             !whole.is_empty()
         }
-        6 => rendezvous::is_well_formed(&Bytes::copy_from_slice(bytes), 1000),
-        7 => Roster::decode(Bytes::copy_from_slice(bytes))
-            .is_ok_and(|roster| (0..4).any(|rank| roster.entry(Rank(rank)).is_some())),
-        8 => Overlay::new(Rank(1), 1000, FailurePolicy::Isolate).handle_message(Rank(0), bytes, Time::ZERO).is_ok(),
-        9 => Status::decode(bytes).inspect(|status| assert_eq!(status.job, printable(&status.job))).is_ok(),
-        10 => {
+        6 => {
             let reader = &mut Reader(bytes);
             let (Ok(a), Ok(b)) = (Advert::decode(reader), Advert::decode(reader)) else { return false };
             let ours = match_rails(&a, &b, true, true).into_iter().map(|c| (c.local, c.remote, c.tier));

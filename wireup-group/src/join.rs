@@ -7,58 +7,72 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use wireup_core::internal::{JobConfig, RootRole};
+use wireup_core::internal::Identity;
 use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, Rank, Secret, Transport, printable};
+use wireup_job::{JobConfig, RootRole, Voice};
+use wireup_launch::internal::{
+    Election, Entry, Exchange, Rendezvous, RootAddress, Settings, invalid, register, take_root_listener,
+};
+use wireup_os::errors::exhausted;
+use wireup_os::unshared::{Unshared, without_forks};
+use wireup_os::{descriptors, host, threads};
 
-use crate::engine::{AnyTransport, Engine, Job};
+use crate::doubts::Doubter;
+use crate::engine::Engine;
+use crate::eventfd::EventfdSleeper;
 use crate::group::Facts;
 use crate::handover::{Engine as _, Handover};
-use crate::launch::{Exchange, Rendezvous};
-use crate::registry::{self, Entry};
+use crate::job::{AnyTransport, Job};
+use crate::options::{Options, Plan};
 use crate::root::{self, Resolver};
-use crate::settings::{RootAddress, Settings, take_root_listener};
 use crate::shared::Shared;
-use crate::sys::{self, EventBed, Origin};
 use crate::watch::{SLOW, Subject, first_warning};
-use crate::{Builder, Group, Notice, Plan, transports};
+use crate::{Group, Notice, transports};
 
 /// How long a waiter spins before it sleeps, if every rank on the host can have a core. It is several times what
 /// waking a sleeper takes, so that two ranks that have both slept get back to spinning.
 const SPIN: Duration = Duration::from_micros(250);
+/// How long it yields otherwise, if all ranks are in shared memory. A poll there takes little from the rank that has work.
+const YIELDING_IN_MEMORY: Duration = Duration::from_millis(1);
 /// How long a rank 0 that finds its port taken looks there for another rank 0.
 const RIVAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// Room is made for a full mesh and so many descriptors besides, but never for more than this many.
+const OWN_DESCRIPTORS: usize = 48;
+const MOST_ROOM: usize = 1000;
+/// How long the lookup of one member may take, and how many of their addresses are tried.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_MEMBER_ADDRESSES: usize = 24;
 /// How often a join that can be cancelled looks whether it has been.
 const CANCEL_TICK: Duration = Duration::from_millis(50);
 
-fn wrong(problem: impl AsRef<str>) -> Error {
-    Error::new(ErrorKind::Settings, Phase::Setup, problem)
-}
-
-pub(crate) fn join(mut builder: Builder, cancelled: Option<&AtomicBool>) -> Result<Group, Error> {
-    let (started, plan) = (Instant::now(), builder.plan());
-    let size = check(&builder, &plan)?;
-    for warning in std::mem::take(&mut builder.settings.warnings) {
-        builder.reporter.report(&Notice::Warning(warning));
+pub(crate) fn join(mut options: Options, cancelled: Option<&AtomicBool>) -> Result<Group, Error> {
+    options.settings.place_by_host()?;
+    let (started, plan) = (Instant::now(), options.plan());
+    let size = check(&options, &plan)?;
+    for warning in std::mem::take(&mut options.settings.warnings) {
+        options.reporter.report(&Notice::Warning(warning));
     }
-    let exchange = find_root(&mut builder, size)?;
-    let attempt = Attempt { builder: &builder, plan: &plan, size, started, cancelled };
-    let root = match (&builder.settings.root, plan.rank) {
+    let exchange = find_root(&mut options, size)?;
+    // Until now a program could fork, and have its child be rank 0.
+    let own_listener = options.root_listener.take().map(Unshared::from);
+    let attempt = Attempt { options: &options, plan: &plan, size, started, cancelled };
+    let root = match (&options.settings.root, plan.rank) {
         (Some(root), Some(Rank::ROOT)) => root,
         _ => return attempt.run(None, RootRole::Bound, exchange),
     };
-    let given = match (&builder.root_listener, builder.settings.root_fd) {
-        (Some(listener), _) => Some(listener.try_clone().map_err(|error| sys::exhausted("listen", &error))?),
-        (None, Some(fd)) => take_root_listener(fd, root)?,
+    let given = match (own_listener, options.settings.root_fd) {
+        (Some(listener), _) => Some(listener),
+        (None, Some(fd)) => without_forks(|| take_root_listener(fd, root).map(|taken| taken.map(Unshared::from)))?,
         (None, None) => None,
     };
     if let Some(listener) = given {
         return attempt.run(Some(listener), RootRole::Bound, None);
     }
-    let listener = match root::bind(root) {
+    let listener = match Unshared::open(|| root::bind(root)) {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => match attempt.run(None, RootRole::Taken, None) {
             Err(rival) if matches!(rival.kind(), ErrorKind::Conflict | ErrorKind::Cancelled) => return Err(rival),
             // Whoever had the port may have been the last attempt on its way out.
-            _ => root::bind(root),
+            _ => Unshared::open(|| root::bind(root)),
         },
         result => result,
     };
@@ -68,39 +82,41 @@ pub(crate) fn join(mut builder: Builder, cancelled: Option<&AtomicBool>) -> Resu
 }
 
 /// Gives the size.
-fn check(builder: &Builder, plan: &Plan) -> Result<u32, Error> {
-    if let Some(mistake) = &builder.mistake {
+fn check(options: &Options, plan: &Plan) -> Result<u32, Error> {
+    if let Some(mistake) =
+        options.mistake.as_ref().or(options.advertise_mistake.as_ref()).or(options.join_mistake.as_ref())
+    {
         return Err(mistake.clone());
     }
     match (plan.rank, plan.size) {
         (_, None) => {
             let problem = "no launcher was found and no size was given: start this program with `wireup run -n N --`, \
                            srun, mpirun or torchrun, or set WIREUP_RANK, WIREUP_SIZE and WIREUP_ROOT";
-            Err(wrong(builder.settings.warnings.iter().fold(problem.to_owned(), |all, hint| all + "; " + hint)))
+            Err(invalid(options.settings.warnings.iter().fold(problem.to_owned(), |all, hint| all + "; " + hint)))
         }
-        (_, Some(0)) => Err(wrong("a group needs at least one rank")),
+        (_, Some(0)) => Err(invalid("a group needs at least one rank")),
         (Some(rank), Some(size)) if rank.0 >= size => {
-            Err(wrong(format!("there is no rank {rank} in a group of {size}")))
+            Err(invalid(format!("there is no rank {rank} in a group of {size}")))
         }
-        _ if plan.timeout.is_zero() => Err(wrong("the timeout must be longer than zero")),
-        (rank, _) if builder.root_listener.is_some() && rank != Some(Rank::ROOT) => {
-            Err(wrong("only rank 0 can have the root's listener"))
+        _ if plan.timeout.is_zero() => Err(invalid("the timeout must be longer than zero")),
+        (rank, _) if options.root_listener.is_some() && rank != Some(Rank::ROOT) => {
+            Err(invalid("only rank 0 can have the root's listener"))
         }
         (_, Some(size)) => Ok(size),
     }
 }
 
 /// Settles the root and the interfaces that follow from it, or else gives the launcher's way to pass addresses round.
-fn find_root(builder: &mut Builder, size: u32) -> Result<Option<Exchange>, Error> {
-    let settings = &mut builder.settings;
-    if let Some(bound) = builder.root_listener.as_ref().and_then(|listener| listener.local_addr().ok())
+fn find_root(options: &mut Options, size: u32) -> Result<Option<Exchange>, Error> {
+    let settings = &mut options.settings;
+    if let Some(bound) = options.root_listener.as_ref().and_then(|listener| listener.local_addr().ok())
         && settings.root.as_ref().is_none_or(|root| root.port != bound.port())
     {
         settings.root = Some(bound.into());
     }
-    let root = match settings.root.take() {
+    let root = match settings.root.take().or_else(|| settings.join.first().cloned()) {
         Some(root) if root.port == 0 && size > 1 => {
-            return Err(wrong(format!("nobody could find a root at {root}; to take any free port, use `bind_root`")));
+            return Err(invalid(format!("nobody could find a root at {root}; to take any free port, use `bind_root`")));
         }
         Some(root) => root,
         None => match settings.launcher.rendezvous(size)? {
@@ -109,10 +125,10 @@ fn find_root(builder: &mut Builder, size: u32) -> Result<Option<Exchange>, Error
             Rendezvous::Alone => SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into(),
         },
     };
-    if root.is_loopback() {
+    if root.is_loopback() && settings.advertise.is_empty() {
         settings.interfaces.get_or_insert_with(InterfaceFilter::loopback);
     }
-    // A name would make the root listen everywhere, and with loopback alone it can only mean this host (S5).
+    // A name would make the root listen everywhere, and with loopback alone it can only mean this host.
     let by_name = root::literal(&root).is_none_or(|address| address.ip().is_unspecified());
     let local = by_name && wants_only_loopback(settings)?;
     settings.root = Some(if local { SocketAddr::from((Ipv4Addr::LOCALHOST, root.port)).into() } else { root });
@@ -126,7 +142,7 @@ fn wants_only_loopback(settings: &Settings) -> Result<bool, Error> {
 }
 
 struct Attempt<'a> {
-    builder: &'a Builder,
+    options: &'a Options,
     plan: &'a Plan,
     size: u32,
     started: Instant,
@@ -134,12 +150,23 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    fn run(&self, listener: Option<TcpListener>, role: RootRole, exchange: Option<Exchange>) -> Result<Group, Error> {
-        let Attempt { builder, plan, size, .. } = *self;
-        let settings = &builder.settings;
-        let control = transports::control(settings, listener)?;
+    fn run(
+        &self,
+        listener: Option<Unshared<TcpListener>>,
+        role: RootRole,
+        exchange: Option<Exchange>,
+    ) -> Result<Group, Error> {
+        let Attempt { options, plan, size, .. } = *self;
+        let settings = &options.settings;
+        let control = transports::control(settings, listener, plan.timeout)?;
         let addresses = transports::addresses(&control);
-        let data = transports::data(settings)?;
+        if let Some(descriptor) = control.descriptor() {
+            descriptors::make_room(descriptor, (size as usize * addresses.len() + OWN_DESCRIPTORS).min(MOST_ROOM));
+        }
+        let data = match &options.own_transport {
+            Some(open) => Some(open()?),
+            None => transports::data(settings)?,
+        };
 
         let left = || plan.timeout.saturating_sub(self.started.elapsed()).max(Duration::from_millis(1));
         // Rank 0 may have to keep answering the launcher's store, so the offer lives until the join has ended.
@@ -149,16 +176,17 @@ impl Attempt<'_> {
             None => None,
         };
         if let Some(warning) = offer.as_ref().and_then(|offer| offer.warning.clone()) {
-            builder.reporter.report(&Notice::Warning(warning));
+            options.reporter.report(&Notice::Warning(warning));
         }
         let offered_secret = offer.as_ref().and_then(|offer| offer.secret.as_ref());
-        let secret = builder.secret.clone().or(settings.secret.as_ref().or(offered_secret).map(Secret::new));
+        let secret = options.secret.clone().or(settings.secret.as_ref().or(offered_secret).map(Secret::new));
         let attempt = settings.attempt.as_ref().or(offer.as_ref().and_then(|offer| offer.attempt.as_ref()));
         let first_offered = offer.as_ref().and_then(|offer| offer.addresses.first()).map(SocketAddr::to_string);
 
         let mut config = self.config(role);
         config.endpoint.attempt = attempt.cloned().unwrap_or_default();
         config.endpoint.secret = secret.clone();
+        config.join_at = self.find_members(left());
         config.root_label = settings.root.as_ref().map(RootAddress::to_string).or(first_offered).unwrap_or_default();
 
         let mut registration = None;
@@ -166,22 +194,37 @@ impl Attempt<'_> {
             let (job, attempt, root) = (&plan.job, &config.endpoint.attempt, &config.root_label);
             let bytes = secret.as_ref().map(wireup_core::internal::secret_bytes);
             let entry = Entry { job, attempt, root, rank: plan.rank, size, secret: bytes, addresses: &addresses };
-            registration = registry::register(&settings.runtime_dir, &entry);
-            builder.reporter.report(&Notice::Listening { addresses: addresses.clone(), job: job.clone() });
+            registration = register(&settings.runtime_dir, &entry);
+            options.reporter.report(&Notice::Listening { addresses: addresses.clone(), job: job.clone() });
         }
+
+        // Where the root would take all ranks as its children, or has them all on its host, speakers save it nothing.
+        let is_spread =
+            !settings.root.as_ref().is_some_and(RootAddress::is_loopback) && settings.local_size != Some(size);
+        let has_speakers = is_spread && size > config.fanout && plan.rank != Some(Rank::ROOT);
+        let election = registration.as_ref().filter(|_| has_speakers).and_then(|it| it.elect_speaker());
+        config.voice = election.as_ref().map_or(Voice::Own, voice);
+        config.fanout = options.fanout.unwrap_or(config.fanout);
 
         let (peer_timeout, max_message_bytes) = (config.endpoint.peer_timeout, config.endpoint.max_message_bytes);
         let info = data.as_ref().map_or(control.info(), |data| data.info());
         let (transport_name, transport_detail) = (info.name, info.detail.clone());
-        let shared = self.share(Job::new(Box::new(control), data, config)?)?;
+        let data = data.map(|network| transports::compose(network, settings, secret.as_ref())).transpose()?;
+        let control = transports::compose_control(control, settings, secret.as_ref())?;
+        let shared = self.share(Job::new(control, data, config)?)?;
+        let doubter = Doubter::new(settings, plan.rank, role);
+        if let Some(root) = &settings.root {
+            let doubt = doubter.doubt(root, root::literal(root).map(root::dialable).as_slice());
+            shared.handover.with(|engine| engine.job.set_root_doubt(doubt));
+        }
         let resolver = match (&offer, &settings.root) {
             _ if plan.rank == Some(Rank::ROOT) && role == RootRole::Bound => None,
             (Some(offer), _) => point_at(&shared, &offer.addresses),
-            (None, Some(root)) => resolve(&shared, root)?,
+            (None, Some(root)) => resolve(&shared, root, doubter)?,
             (None, None) => None,
         };
         let joined = self.meet(&shared);
-        drop((resolver, offer));
+        drop((resolver, offer, election));
         if let Err(error) = joined {
             // This spreads the cause to the ranks that can be reached, and is bounded.
             shared.handover.with(|engine| engine.job.close());
@@ -192,17 +235,15 @@ impl Attempt<'_> {
         let (rank, epoch, local_rank, local_size) = shared.handover.read(|engine| place(&engine.job, size))?;
         if local_size as usize <= cores(plan.launcher) {
             shared.handover.set_spin(SPIN);
+        } else if local_size == size && settings.shared_memory != Some(false) {
+            shared.handover.set_yielding(YIELDING_IN_MEMORY);
         }
         let driver = shared.clone();
-        let standby = (!builder.manual).then(|| sys::spawn("wireup-standby", move || driver.handover.stand_by()));
-        let standby = standby.transpose().map_err(|error| sys::exhausted("start the standby thread", &error))?;
+        let standby = (!options.manual).then(|| threads::spawn("wireup-standby", move || driver.handover.stand_by()));
+        let standby = standby.transpose().map_err(|error| exhausted("start the standby thread", &error))?;
         tracing::info!(rank = rank.0, size, %epoch, elapsed = ?self.started.elapsed(), "joined");
         let facts = Facts {
-            rank,
-            size,
             epoch,
-            local_rank: settings.local_rank.unwrap_or(local_rank),
-            local_size: settings.local_rank.and(settings.local_size).unwrap_or(local_size),
             launcher: plan.launcher,
             addresses,
             transport_name,
@@ -211,17 +252,40 @@ impl Attempt<'_> {
             peer_timeout,
             max_message_bytes,
         };
-        Ok(Group::new(shared, facts, standby, registration))
+        let local_size = settings.local_rank.and(settings.local_size).unwrap_or(local_size);
+        Ok(Group::first(&shared, facts, (settings.local_rank.unwrap_or(local_rank), local_size), standby, registration))
     }
 
-    /// The launcher's calls block, so it takes a thread to say what they are waiting for (F2).
+    /// A name that cannot be resolved may be of a host that is gone, so it is only warned of.
+    fn find_members(&self, timeout: Duration) -> Vec<Vec<u8>> {
+        let find = |member: &RootAddress| {
+            let found = root::literal(member).map_or_else(
+                || {
+                    Ok(root::find(&member.host, timeout.min(LOOKUP_TIMEOUT))?
+                        .into_iter()
+                        .map(|ip| SocketAddr::new(ip, member.port))
+                        .collect())
+                },
+                |address| Ok(vec![root::dialable(address)]),
+            );
+            found.unwrap_or_else(|why: String| {
+                self.options
+                    .reporter
+                    .report(&Notice::Warning(printable(&format!("the member at {member} is not tried: {why}"))));
+                Vec::new()
+            })
+        };
+        self.options.settings.join.iter().flat_map(find).take(MAX_MEMBER_ADDRESSES).map(wireup_tcp::locator).collect()
+    }
+
+    /// The launcher's calls block, so it takes a thread to say what they are waiting for.
     fn awaiting_root<T>(&self, fetch: impl FnOnce() -> T) -> T {
         let (_fetching, fetched) = mpsc::channel::<()>();
-        let (reporter, size, started) = (self.builder.reporter.clone(), self.size, self.started);
+        let (reporter, size, started) = (self.options.reporter.clone(), self.size, self.started);
         let (mut pause, launcher) =
             (first_warning(Some(self.plan.timeout)), self.plan.launcher.unwrap_or("the launcher"));
-        let host = self.builder.settings.expected_hosts.first().map_or(String::new(), |host| format!(" (host {host})"));
-        _ = sys::spawn("wireup-launcher", move || {
+        let host = self.options.settings.expected_hosts.first().map_or(String::new(), |host| format!(" (host {host})"));
+        _ = threads::spawn("wireup-launcher", move || {
             let goes_on = |pause| fetched.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout);
             if goes_on(SLOW) {
                 reporter.report(&Notice::Joining { size, missing: Rank::ROOT.into() });
@@ -237,41 +301,45 @@ impl Attempt<'_> {
     }
 
     fn config(&self, role: RootRole) -> JobConfig {
-        let Attempt { builder, plan, size, .. } = *self;
-        let settings = &builder.settings;
+        let Attempt { options, plan, size, .. } = *self;
+        let settings = &options.settings;
         let mut config = JobConfig::new(plan.rank, size);
         let endpoint = &mut config.endpoint;
         endpoint.job = plan.job.clone();
-        // What the launcher took counts towards the one deadline, in whole seconds so that errors quote round numbers.
-        let spent = Duration::from_secs(self.started.elapsed().as_secs());
-        endpoint.timeout = plan.timeout.saturating_sub(spent).max(Duration::from_millis(1));
-        if role == RootRole::Taken {
-            endpoint.timeout = endpoint.timeout.min(RIVAL_TIMEOUT);
-        }
+        endpoint.timeout = plan.timeout;
         endpoint.peer_timeout = settings.peer_timeout.unwrap_or(endpoint.peer_timeout);
-        endpoint.heartbeats = !builder.manual;
-        endpoint.budget_bytes = builder.budget_bytes.unwrap_or(endpoint.budget_bytes);
-        endpoint.max_message_bytes = builder.max_message_bytes.unwrap_or(endpoint.max_message_bytes);
-        endpoint.descriptor_limit = sys::descriptor_limit();
+        endpoint.heartbeats = !options.manual;
+        endpoint.budget_bytes = options.budget_bytes.unwrap_or(endpoint.budget_bytes);
+        endpoint.copy_budget_bytes = options.copy_budget_bytes.unwrap_or(endpoint.copy_budget_bytes);
+        endpoint.max_message_bytes = options.max_message_bytes.unwrap_or(endpoint.max_message_bytes);
+        endpoint.descriptor_limit = descriptors::limit();
         config.size_origin = settings.size_origin.clone();
         if !settings.transport_origin.is_empty() {
             config.transport_origin = settings.transport_origin.clone();
         }
-        config.connect_timeout = builder.connect_timeout.unwrap_or(plan.timeout);
-        config.policy = builder.policy;
+        // What the launcher took counts towards the join alone, in whole seconds so that errors quote round numbers.
+        let spent = Duration::from_secs(self.started.elapsed().as_secs());
+        let left = plan.timeout.saturating_sub(spent).max(Duration::from_millis(1));
+        config.join_timeout = Some(if role == RootRole::Taken { left.min(RIVAL_TIMEOUT) } else { left });
+        config.connect_timeout = options.connect_timeout.unwrap_or(plan.timeout);
+        config.policy = options.policy;
+        config.quorum = options.quorum;
         config.expected_hosts = settings.expected_hosts.clone();
         config.root_role = role;
         config
     }
 
-    fn share(&self, job: Job) -> Result<Arc<Shared>, Error> {
+    fn share(&self, mut job: Job) -> Result<Arc<Shared>, Error> {
+        if self.options.partial {
+            job.accept_partial_roster();
+        }
         let descriptor = |transport: &AnyTransport| transport.descriptor().map(|fd| fd.as_raw_fd());
         let watched = [descriptor(job.control()), job.data().and_then(descriptor)];
-        let bed = || EventBed::new(watched).map_err(|error| sys::exhausted("make an eventfd", &error));
-        let threaded = !self.builder.manual;
-        let engine = Engine::new(job, self.size, threaded, self.builder.reporter.clone());
-        let handover = Handover::new(engine, bed()?, threaded.then(bed).transpose()?);
-        Ok(Arc::new(Shared { handover, origin: Origin::here() }))
+        let sleeper = || EventfdSleeper::new(watched).map_err(|error| exhausted("make an eventfd", &error));
+        let threaded = !self.options.manual;
+        let engine = Engine::new(job, threaded, self.options.reporter.clone());
+        let handover = Handover::new(engine, sleeper()?, threaded.then(sleeper).transpose()?);
+        Ok(Arc::new(Shared::new(handover)))
     }
 
     /// The job keeps the deadline itself, because it knows whom to name.
@@ -293,6 +361,12 @@ impl Attempt<'_> {
     }
 }
 
+fn voice(election: &Election) -> Voice {
+    let Election::Lost(addresses) = election else { return Voice::Speaker };
+    let nearest = addresses.iter().find(|address| address.ip().is_loopback()).or(addresses.first());
+    nearest.map_or(Voice::Own, |&address| Voice::Through(Identity::whoever(&[wireup_tcp::locator(address)])))
+}
+
 fn point_at(shared: &Shared, addresses: &[SocketAddr]) -> Option<Resolver> {
     shared.handover.with(|engine| {
         engine.job.set_root(addresses.iter().map(|&address| wireup_tcp::locator(address)).collect());
@@ -301,7 +375,7 @@ fn point_at(shared: &Shared, addresses: &[SocketAddr]) -> Option<Resolver> {
     None
 }
 
-fn resolve(shared: &Arc<Shared>, root: &RootAddress) -> Result<Option<Resolver>, Error> {
+fn resolve(shared: &Arc<Shared>, root: &RootAddress, doubter: Doubter) -> Result<Option<Resolver>, Error> {
     if let Some(address) = root::literal(root) {
         return Ok(point_at(shared, &[root::dialable(address)]));
     }
@@ -309,8 +383,13 @@ fn resolve(shared: &Arc<Shared>, root: &RootAddress) -> Result<Option<Resolver>,
     shared.handover.with(|engine| engine.job.set_root_problem(silent));
     // A lookup that hangs must not keep the sockets open.
     let shared = Arc::downgrade(shared);
+    let name = root.clone();
     let report = move |answer: Result<Vec<SocketAddr>, String>| match (shared.upgrade(), answer) {
-        (Some(shared), Ok(addresses)) => drop(point_at(&shared, &addresses)),
+        (Some(shared), Ok(addresses)) => {
+            let doubt = doubter.doubt(&name, &addresses);
+            shared.handover.with(|engine| engine.job.set_root_doubt(doubt));
+            point_at(&shared, &addresses);
+        }
         (Some(shared), Err(problem)) => shared.handover.with(|engine| engine.job.set_root_problem(problem)),
         (None, _) => {}
     };
@@ -330,7 +409,7 @@ fn place(job: &Job, size: u32) -> Result<(Rank, wireup_core::Epoch, u32, u32), E
 fn cores(launcher: Option<&str>) -> usize {
     // These bind each rank to its share, so this process's own affinity says nothing about the others'.
     if launcher.is_some_and(|name| name.starts_with("srun") || name.starts_with("mpi")) {
-        return sys::online_cores();
+        return host::online_cores();
     }
     std::thread::available_parallelism().map_or(1, usize::from)
 }

@@ -36,19 +36,35 @@ impl Message {
 
     #[inline]
     pub(crate) fn envelope(&self) -> Envelope {
-        Envelope { source: self.source(), tag: self.tag(), header: SmallVec::from_slice(self.header()) }
+        Envelope::of(self.source(), self.tag(), self.header(), self.payload().total_len())
     }
 }
 
-/// All of a message but its payload, from [`Group::recv_into`](crate::Group::recv_into).
+/// All of a message but its payload, from a probe or a receive into the caller's memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Envelope {
     source: Rank,
     tag: Tag,
     header: SmallVec<[u8; 24]>,
+    len: usize,
 }
 
 impl Envelope {
+    #[inline]
+    pub(crate) fn of(source: Rank, tag: Tag, header: &[u8], len: usize) -> Envelope {
+        Envelope {
+            source,
+            tag,
+            header: if header.is_empty() { SmallVec::new() } else { SmallVec::from_slice(header) },
+            len,
+        }
+    }
+
+    /// The length of its payload.
+    pub fn payload_bytes(&self) -> usize {
+        self.len
+    }
+
     /// The rank that sent it.
     pub fn source(&self) -> Rank {
         self.source

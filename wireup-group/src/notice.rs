@@ -41,7 +41,7 @@ pub enum Event {
         /// The rank.
         rank: Rank,
     },
-    /// Some ranks have failed, and the group goes on, as [`FailurePolicy::Isolate`](crate::FailurePolicy) allows.
+    /// Some ranks have failed, and the group goes on, as its [`FailurePolicy`](crate::FailurePolicy) allows.
     #[non_exhaustive]
     PeerFailed {
         /// It blames those ranks.
@@ -52,6 +52,12 @@ pub enum Event {
     GroupFailed {
         /// The first cause.
         error: Error,
+    },
+    /// More processes [wait to be admitted](crate::Group::waiting) than before.
+    #[non_exhaustive]
+    Waiting {
+        /// How many do now.
+        count: u32,
     },
     /// A rail has been proven, for the first time or again.
     #[non_exhaustive]
@@ -87,7 +93,7 @@ impl Reporter {
             Notice::Warning(text) => tracing::warn!("{text}"),
         }
         match (&self.0, notice) {
-            // A panic has been printed by now. Unwinding further would leave the group with no driver.
+            // A panic has been printed by now. Unwinding further would end the join.
             (Some(callback), _) => _ = catch_unwind(AssertUnwindSafe(|| callback(notice))),
             // One write, so that the lines of ranks that share a terminal do not mix.
             (None, Notice::Warning(text)) => _ = std::io::stderr().write_all(format!("wireup: {text}\n").as_bytes()),

@@ -8,8 +8,8 @@ use std::task::{Poll, Waker};
 use std::thread;
 
 use wireup_core::Error;
-
-use crate::sys;
+use wireup_os::errors::exhausted;
+use wireup_os::threads;
 
 struct Slot<T> {
     result: Option<thread::Result<Result<T, Error>>>,
@@ -32,7 +32,7 @@ pub(crate) fn offload<T: Send + 'static>(
     let slot = Arc::new(Mutex::new(Slot { result: None, waker: None }));
     let dropped = RaiseOnDrop(Arc::default());
     let (filled, flag) = (slot.clone(), dropped.0.clone());
-    let started = sys::spawn(name, move || {
+    let started = threads::spawn(name, move || {
         let result = catch_unwind(AssertUnwindSafe(|| work(&flag)));
         let mut slot = filled.lock().unwrap_or_else(PoisonError::into_inner);
         slot.result = Some(result);
@@ -42,10 +42,12 @@ pub(crate) fn offload<T: Send + 'static>(
     });
     async move {
         let _dropped = dropped;
-        started.map_err(|error| sys::exhausted("start a thread", &error))?;
+        started.map_err(|error| exhausted("start a thread", &error))?;
         poll_fn(|context| {
+            // A waker is the caller's code, so it is cloned and dropped without the lock.
+            let mut waker = Some(context.waker().clone());
             let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-            slot.waker = Some(context.waker().clone());
+            std::mem::swap(&mut slot.waker, &mut waker);
             slot.result.take().map_or(Poll::Pending, Poll::Ready)
         })
         .await

@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use wireup_core::internal::StatusQuery;
 use wireup_core::{Config, Error, ErrorKind, InterfaceFilter, Phase, Secret, Status};
+use wireup_job::StatusQuery;
+use wireup_launch::internal::{RootAddress, Settings};
 use wireup_tcp::TcpTransport;
 
 use crate::root::{self, Resolver};
-use crate::settings::RootAddress;
+use crate::transports;
 
-/// Asks the rank that listens at `address`, which is `host:port`, for its phase and who is present, missing or failed.
+/// Asks the rank that listens at `address`, which is `host:port`, who is present, missing or failed, and who waits for whom.
 ///
 /// It works during start-up and on a running or stuck job, and needs the job's secret if there is one. The address is
 /// the root's, or one of [`Group::addresses`](crate::Group::addresses).
@@ -23,16 +24,27 @@ use crate::settings::RootAddress;
 /// # Ok(()) });
 /// ```
 pub fn status(address: &str, secret: Option<Secret>, timeout: Duration) -> Result<Status, Error> {
+    ask(address, secret, false, timeout)
+}
+
+/// Like [`status`], which encrypts only if the job does, but never in the clear.
+pub fn status_encrypted(address: &str, secret: Option<Secret>, timeout: Duration) -> Result<Status, Error> {
+    ask(address, secret, true, timeout)
+}
+
+fn ask(address: &str, secret: Option<Secret>, encrypts: bool, timeout: Duration) -> Result<Status, Error> {
     let (started, address) = (Instant::now(), address.parse::<RootAddress>()?);
     let addresses = resolve(&address, timeout)?;
     let mut transport = TcpTransport::builder();
     if addresses.iter().all(|address| address.ip().is_loopback()) {
         transport = transport.interfaces(InterfaceFilter::loopback());
     }
+    let settings = Settings { shared_memory: Some(false), encryption: Some(encrypts), ..Settings::default() };
+    let transport = transports::compose_control(transport.build()?, &settings, secret.as_ref())?;
     let mut config = Config::default();
     config.secret = secret;
     config.timeout = timeout.saturating_sub(started.elapsed()).max(Duration::from_millis(1));
-    StatusQuery::new(transport.build()?, config, addresses.into_iter().map(wireup_tcp::locator).collect())?.run()
+    StatusQuery::new(transport, config, addresses.into_iter().map(wireup_tcp::locator).collect())?.run()
 }
 
 fn resolve(address: &RootAddress, timeout: Duration) -> Result<Vec<SocketAddr>, Error> {

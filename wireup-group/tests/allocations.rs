@@ -60,6 +60,10 @@ fn small_messages_and_barriers_allocate_nothing() {
                 *buffers = receives.map(|mut receive| receive.wait().unwrap().into_payload());
                 sends.into_iter().for_each(|mut send| drop(send.wait().unwrap()));
             });
+            assert_settles("forgotten", group, Buffer::zeroed(8), |buffer| {
+                (0..8).for_each(|_| drop(group.post_send(peer, TAG, payload.clone())));
+                (0..8).for_each(|_| drop(group.recv_into(peer, TAG, buffer).unwrap()));
+            });
             assert_settles("barrier", group, (), |()| group.barrier().unwrap());
         });
     }

@@ -16,6 +16,7 @@ mod bulks;
 mod endings;
 mod endpoints;
 mod harness;
+mod memory;
 mod packets;
 mod waiting;
 
@@ -25,6 +26,7 @@ pub mod cases {
     pub use super::bulks::*;
     pub use super::endings::*;
     pub use super::endpoints::*;
+    pub use super::memory::*;
     pub use super::packets::*;
     pub use super::waiting::*;
 }
@@ -59,6 +61,9 @@ macro_rules! for_each_conformance_case {
             early_sends_wait_with_their_headers
             a_closing_endpoint_delivers_and_leaves
             a_vanished_endpoint_fails_its_peers_receives
+            the_callers_memory_carries_messages_and_comes_back
+            a_recalled_receive_needs_nothing_of_a_frozen_sender
+            a_recalled_send_needs_nothing_of_a_frozen_receiver
         }
     };
     (@ $each:ident $arguments:tt $($case:ident)*) => { $($crate::$each! { $arguments $case })* };

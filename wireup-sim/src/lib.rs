@@ -2,6 +2,10 @@
 
 pub mod conformance;
 #[cfg(feature = "tools")]
+mod member;
+#[cfg(feature = "tools")]
+mod oracle;
+#[cfg(feature = "tools")]
 #[doc(hidden)]
 pub mod simulate;
 #[cfg(feature = "timing")]

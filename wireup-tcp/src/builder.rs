@@ -1,45 +1,76 @@
 //! Settings, and opening the listeners.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
-use std::os::unix::fs::MetadataExt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::time::{Duration, Instant};
 
-use wireup_core::transport::{Nic, Process, TransportInfo};
-use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange, printable};
+use mio::Poll;
+use wireup_core::transport::TransportInfo;
+use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange};
+use wireup_os::errors::setup_error;
+use wireup_os::host;
+use wireup_os::interfaces::names;
+use wireup_os::unshared::Unshared;
 
-use crate::errors::setup_error;
-use crate::interfaces::{Interface, device, survey};
+use crate::follow::Follower;
+use crate::frame;
+use crate::interfaces::{Interface, survey};
 use crate::listener::Listener;
+use crate::offer::{Offer, Wishes};
 use crate::route::Routes;
-use crate::{TcpTransport, frame, locator, sys};
+use crate::transport::TcpTransport;
+
+const MAX_ADVERTISED: usize = 8;
+/// How long to wait for the first address, if there is none at all and one is expected.
+const LATE_ADDRESS: Duration = Duration::from_secs(5);
 
 /// Makes a [`TcpTransport`]. With no settings, it listens on every interface that is up, at ports the kernel picks.
 #[derive(Debug, Default)]
 #[must_use]
 pub struct TcpBuilder {
-    interfaces: Option<InterfaceFilter>,
-    ports: Option<PortRange>,
-    avoided_ports: Vec<u16>,
-    adopted: Vec<TcpListener>,
+    wishes: Wishes,
+    adopted: Vec<Unshared<TcpListener>>,
+}
+
+impl TcpTransport {
+    /// Starts from the default settings.
+    pub fn builder() -> TcpBuilder {
+        TcpBuilder::default()
+    }
+
+    /// A transport that listens on loopback alone.
+    pub fn loopback() -> Result<TcpTransport, Error> {
+        TcpTransport::builder().interfaces(InterfaceFilter::loopback()).build()
+    }
 }
 
 impl TcpBuilder {
     /// Listens only on the interfaces that `filter` allows.
     pub fn interfaces(mut self, filter: InterfaceFilter) -> TcpBuilder {
-        self.interfaces = Some(filter);
+        self.wishes.interfaces = Some(filter);
         self
     }
 
     /// Listens only on these ports. A transport takes one on each of its addresses.
     pub fn listen_ports(mut self, ports: PortRange) -> TcpBuilder {
-        self.ports = Some(ports);
+        self.wishes.ports = Some(ports);
+        self
+    }
+
+    /// Also offers `address`, which is on no interface but leads here, as that of a port mapping does. May be
+    /// repeated, up to 8 times. With none, the addresses at which peers see this process are offered.
+    ///
+    /// Port 0 stands for the port that is listened on. Any other leads to the first of the
+    /// [`listen_ports`](TcpBuilder::listen_ports), the port after it to the second, and so on.
+    pub fn advertise(mut self, address: SocketAddr) -> TcpBuilder {
+        self.wishes.advertised.push(SocketAddr::new(address.ip().to_canonical(), address.port()));
         self
     }
 
     /// Leaves `port` free for someone who may start later, such as a job's root. May be repeated.
     #[doc(hidden)]
     pub fn avoid_port(mut self, port: u16) -> TcpBuilder {
-        self.avoided_ports.push(port);
+        self.wishes.avoided_ports.push(port);
         self
     }
 
@@ -47,8 +78,8 @@ impl TcpBuilder {
     ///
     /// Dropping the transport stops the listener, also for any other copy of its descriptor.
     #[doc(hidden)]
-    pub fn also_listen(mut self, listener: TcpListener) -> TcpBuilder {
-        self.adopted.push(listener);
+    pub fn also_listen(mut self, listener: impl Into<Unshared<TcpListener>>) -> TcpBuilder {
+        self.adopted.push(listener.into());
         self
     }
 
@@ -60,44 +91,64 @@ impl TcpBuilder {
     /// # Ok::<(), wireup_core::Error>(())
     /// ```
     pub fn survey(&self) -> Result<Vec<Interface>, Error> {
-        survey(self.interfaces.as_ref())
+        survey(self.wishes.interfaces.as_ref())
     }
 
-    /// Chooses the interfaces and starts to listen.
+    /// Chooses the interfaces and starts to listen. It waits up to 5 s if the filter names only interfaces that have
+    /// no address yet.
     pub fn build(self) -> Result<TcpTransport, Error> {
-        let mut routes = Routes { nics: Vec::new(), all: self.survey()? };
-        let (mut listeners, mut nics) = (Vec::new(), Vec::new());
-        for interface in routes.all.iter().filter(|interface| interface.used) {
-            let mut listener = match Listener::bind(interface, self.ports, &self.avoided_ports) {
-                Ok(listener) => listener,
-                // It has just gone, or is an IPv6 address still under duplicate detection.
-                Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => continue,
-                Err(error) => return Err(self.cannot_listen(interface, &error)),
-            };
-            if !interface.address.is_loopback() && sys::record_arrivals(&listener.socket, listener.address).is_ok() {
-                listener.steered = Some(nics.len());
-            }
-            let advertised = locator(SocketAddr::new(interface.address, listener.address.port()));
-            let subnet = Some((interface.address, interface.prefix));
-            nics.push(Nic::new(printable(device(&interface.name)), subnet, advertised));
-            routes.nics.push(interface.clone());
-            listeners.push(listener);
+        let is_unusable = |ip: IpAddr| ip.is_unspecified() || ip.is_multicast();
+        if self.wishes.advertised.len() > MAX_ADVERTISED || self.wishes.advertised.iter().any(|at| is_unusable(at.ip()))
+        {
+            let problem = format!(
+                "cannot advertise {:?}: give at most {MAX_ADVERTISED} addresses, each of one host",
+                self.wishes.advertised
+            );
+            return Err(Error::new(ErrorKind::Settings, Phase::Setup, problem));
         }
-        if nics.is_empty() {
-            return Err(self.no_interface(&routes.all));
+        let cannot_watch = |error: io::Error| setup_error("watch the listeners", &error);
+        let poll = Poll::new().map_err(cannot_watch)?;
+        // Loopback never changes. Where a sandbox has no routing socket, the first choice stands.
+        let is_local = self.wishes.interfaces == Some(InterfaceFilter::loopback());
+        let follower = if is_local { None } else { Follower::open(poll.registry()).ok() };
+        let mut offer = Offer::new(self.wishes.clone(), Routes { nics: Vec::new(), all: Vec::new() });
+        let deadline = Instant::now() + LATE_ADDRESS;
+        loop {
+            if let Some((interface, error)) = offer.update(self.survey()?, poll.registry()).first() {
+                return Err(self.cannot_listen(interface, error));
+            }
+            if !offer.is_empty() {
+                break;
+            }
+            if Instant::now() >= deadline || !self.expects_address(&offer.routes.all) {
+                return Err(self.no_interface(&offer.routes.all));
+            }
+            std::thread::sleep(LATE_ADDRESS / 100);
         }
         for listener in self.adopted {
-            listeners.push(Listener::adopt(listener).map_err(|error| setup_error("use the given listener", &error))?);
+            let adopted = Listener::adopt(listener).and_then(|listener| offer.adopt(listener, poll.registry()));
+            adopted.map_err(|error| setup_error("use the given listener", &error))?;
         }
-        let mut info = TransportInfo::new("tcp", this_process(&routes.all), nics);
+        let mut info = TransportInfo::new("tcp", host::process(), offer.nics());
         info.capabilities.max_packet_bytes = frame::MAX_PACKET_BYTES;
         info.capabilities.max_bulk_bytes = frame::MAX_BULK_BYTES;
-        TcpTransport::new(info, routes, listeners).map_err(|error| setup_error("watch the listeners", &error))
+        info.capabilities.follows_addresses = follower.is_some();
+        info.capabilities.returns_memory = true;
+        Ok(TcpTransport::new(info, poll, offer, follower))
+    }
+
+    /// Whether an address seems to be on its way, where a mistyped filter would match nothing at all.
+    fn expects_address(&self, all: &[Interface]) -> bool {
+        let is_named = |name: &String| {
+            let filter = self.wishes.interfaces.as_ref().filter(|filter| !filter.is_exclusion());
+            name != "lo" && filter.is_some_and(|filter| filter.allows(name, Ipv4Addr::UNSPECIFIED.into()))
+        };
+        all.iter().any(|interface| interface.used || interface.is_tentative()) || names().iter().any(is_named)
     }
 
     fn cannot_listen(&self, interface: &Interface, error: &io::Error) -> Error {
         let doing = format!("listen on {} ({})", interface.address, interface.name);
-        match self.ports {
+        match self.wishes.ports {
             Some(ports) if error.kind() == io::ErrorKind::AddrInUse => {
                 let why =
                     format!("every port in {ports} is taken; each process on a host needs one, so widen the range");
@@ -117,25 +168,10 @@ impl TcpBuilder {
         if all.is_empty() {
             found.push_str("no address, not even loopback (`ip link set lo up`)");
         }
-        let (kind, problem) = match &self.interfaces {
+        let (kind, problem) = match &self.wishes.interfaces {
             Some(filter) => (ErrorKind::Settings, format!("no usable network interface matches \"{filter}\"")),
             None => (ErrorKind::Unavailable, "no network interface is usable".to_owned()),
         };
         Error::new(kind, Phase::Setup, format!("{problem}; this host has {found}"))
     }
-}
-
-fn this_process(addresses: &[Interface]) -> Process {
-    let host = sys::host_name();
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
-    let identity = match (boot, std::fs::metadata("/proc/thread-self/ns/net")) {
-        (Ok(boot), Ok(namespace)) => format!("{boot} {}", namespace.ino()),
-        // With no /proc, the name and the addresses are the best evidence there is.
-        _ => {
-            let mut addresses: Vec<_> = addresses.iter().map(|interface| interface.address).collect();
-            addresses.sort();
-            format!("{host} {addresses:?}")
-        }
-    };
-    Process::new(&host, std::process::id(), identity.as_bytes())
 }

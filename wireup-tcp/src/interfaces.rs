@@ -5,10 +5,10 @@ use std::net::IpAddr;
 
 use wireup_core::transport::MAX_NICS;
 use wireup_core::{Error, InterfaceFilter};
+use wireup_os::interfaces::{self, Address, device, is_link_local, same_subnet};
+use wireup_os::netlink::{self, Standing};
 
-use crate::errors::setup_error;
-use crate::sys;
-
+const TENTATIVE: &str = "duplicate address detection has not ended";
 const MAX_ADDRESSES_PER_DEVICE: usize = 4;
 /// Devices that usually lead only to this machine's containers and guests, or into an overlay.
 const VIRTUAL_PREFIXES: [&str; 12] =
@@ -31,32 +31,37 @@ pub struct Interface {
 }
 
 pub(crate) fn survey(filter: Option<&InterfaceFilter>) -> Result<Vec<Interface>, Error> {
-    let table = sys::addresses().map_err(|error| setup_error("list the network interfaces", &error))?;
-    Ok(choose(table, filter, speed_mbps))
-}
-
-/// The device behind a name, which may be an alias such as `eth0:1`.
-pub(crate) fn device(name: &str) -> &str {
-    name.split_once(':').map_or(name, |(device, _)| device)
+    let table = interfaces::list()?;
+    let matters = |entry: &Address| !entry.ip.is_loopback() && filter.is_none_or(|it| it.allows(&entry.name, entry.ip));
+    // Where the kernel will not say, every address is taken to be stable.
+    let unstable =
+        if table.iter().any(matters) { netlink::unstable_addresses().unwrap_or_default() } else { Vec::new() };
+    let standing = |entry: &Address| {
+        let is_it =
+            |found: &&(u32, IpAddr, _)| found.1 == entry.ip && found.0 == interfaces::index(device(&entry.name));
+        unstable.iter().find(is_it).map_or(Standing::Stable, |found| found.2)
+    };
+    Ok(choose(table, filter, interfaces::speed_mbps, standing))
 }
 
 pub(crate) fn is_link_local_v6(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+    ip.is_ipv6() && is_link_local(ip)
 }
 
 impl Interface {
     pub(crate) fn subnet_holds(&self, ip: IpAddr) -> bool {
-        let common = match (self.address, ip) {
-            (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
-            (IpAddr::V6(ours), IpAddr::V6(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        common >= u32::from(self.prefix)
+        same_subnet(self.address, ip, self.prefix)
     }
-}
 
-fn speed_mbps(device: &str) -> Option<u32> {
-    std::fs::read_to_string(format!("/sys/class/net/{device}/speed")).ok()?.trim().parse().ok()
+    /// Whether it is of the kind that leads to other hosts.
+    pub(crate) fn is_ordinary(&self) -> bool {
+        classify(&self.name, self.address) == Class::Ordinary
+    }
+
+    /// Whether it would be used, if only it could be bound yet.
+    pub(crate) fn is_tentative(&self) -> bool {
+        self.reason == TENTATIVE
+    }
 }
 
 /// In order of preference.
@@ -68,32 +73,33 @@ enum Class {
     LinkLocal,
 }
 
-fn classify(entry: &sys::Assigned) -> Class {
-    if entry.ip.is_loopback() {
+fn classify(name: &str, ip: IpAddr) -> Class {
+    if ip.is_loopback() {
         Class::Loopback
-    } else if is_link_local_v6(entry.ip) || matches!(entry.ip, IpAddr::V4(ip) if ip.is_link_local()) {
+    } else if is_link_local(ip) {
         Class::LinkLocal
-    } else if VIRTUAL_PREFIXES.iter().any(|prefix| entry.name.starts_with(prefix)) {
+    } else if VIRTUAL_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
         Class::Virtual
     } else {
         Class::Ordinary
     }
 }
 
-/// Why an address is out of the question, whatever else the machine has.
-fn unfit(entry: &sys::Assigned, filter: Option<&InterfaceFilter>) -> Option<String> {
-    let named = filter.is_some_and(|filter| !filter.is_exclusion());
+/// Why an address is out of the question. One whose carrier is `awaited` may do without it.
+fn unfit(entry: &Address, standing: Standing, filter: Option<&InterfaceFilter>, awaited: bool) -> Option<String> {
+    let named = awaited || filter.is_some_and(|filter| !filter.is_exclusion());
     match filter {
         Some(filter) if !filter.allows(&entry.name, entry.ip) => Some(format!("left out by the filter \"{filter}\"")),
-        _ if entry.flags & libc::IFF_UP == 0 => Some("the interface is down".into()),
-        // Not IFF_RUNNING, which can lag the carrier by a second.
-        _ if entry.flags & libc::IFF_LOWER_UP == 0 && !named => Some("the interface has no carrier".into()),
+        _ if !entry.is_up() => Some("the interface is down".into()),
+        _ if !entry.has_carrier() && !named => Some("the interface has no carrier".into()),
+        _ if standing == Standing::Tentative => Some(TENTATIVE.into()),
+        _ if standing == Standing::Duplicate => Some("another host has this address".into()),
         _ => None,
     }
 }
 
 /// Why an address adds nothing to the better ones already chosen.
-fn redundant(entry: &sys::Assigned, class: Class, chosen: &[Interface]) -> Option<String> {
+fn redundant(entry: &Address, class: Class, chosen: &[Interface]) -> Option<String> {
     let siblings = || chosen.iter().filter(|other| device(&other.name) == device(&entry.name));
     let stands_in = |other: &&Interface| match class {
         Class::Loopback => other.address.is_loopback(),
@@ -112,32 +118,38 @@ fn redundant(entry: &sys::Assigned, class: Class, chosen: &[Interface]) -> Optio
 }
 
 fn choose(
-    table: Vec<sys::Assigned>,
+    table: Vec<Address>,
     filter: Option<&InterfaceFilter>,
     speed_mbps: impl Fn(&str) -> Option<u32>,
+    standing: impl Fn(&Address) -> Standing,
 ) -> Vec<Interface> {
-    let verdict = |entry: sys::Assigned, used, reason| {
-        let sys::Assigned { name, ip: address, prefix, .. } = entry;
+    let is_ordinary = |entry: &Address| classify(&entry.name, entry.ip) == Class::Ordinary;
+    // With no carrier anywhere the process has started before its network, and what it hands out now must work later.
+    let is_early =
+        !table.iter().any(|entry| is_ordinary(entry) && unfit(entry, Standing::Stable, filter, false).is_none());
+    let verdict = |entry: Address, used, reason| {
+        let Address { name, ip: address, prefix, .. } = entry;
         Interface { name, address, prefix, used, reason }
     };
     let (mut candidates, mut chosen, mut others) = (Vec::new(), Vec::new(), Vec::new());
     for entry in table {
-        match unfit(&entry, filter) {
+        match unfit(&entry, standing(&entry), filter, is_early && is_ordinary(&entry)) {
             Some(reason) => others.push(verdict(entry, false, reason)),
             None => {
-                let class = classify(&entry);
+                let class = classify(&entry.name, entry.ip);
                 let speed = if class == Class::Ordinary { speed_mbps(device(&entry.name)) } else { None };
                 candidates.push((class, speed, entry));
             }
         }
     }
-    candidates.sort_by_key(|(class, speed, entry)| (*class, Reverse(*speed), entry.ip.is_ipv6()));
+    candidates.sort_by_key(|(class, speed, entry)| (*class, Reverse(*speed), standing(entry), entry.ip.is_ipv6()));
     for (class, speed, entry) in candidates {
         if let Some(reason) = redundant(&entry, class, &chosen) {
             others.push(verdict(entry, false, reason));
             continue;
         }
         let reason = match (class, speed) {
+            (Class::Ordinary, _) if !entry.has_carrier() => "no carrier yet".into(),
             (Class::Ordinary, Some(speed)) => format!("up, {speed} Mbit/s"),
             (Class::Ordinary, None) => "up".into(),
             (Class::Virtual, _) => "probably a container or overlay network: offered after the others".into(),
@@ -156,18 +168,28 @@ mod tests {
 
     const UP: i32 = libc::IFF_UP | libc::IFF_LOWER_UP;
 
-    fn entry(name: &str, subnet: &str, flags: i32) -> sys::Assigned {
+    fn entry(name: &str, subnet: &str, flags: i32) -> Address {
         let (ip, prefix) = subnet.split_once('/').unwrap();
-        sys::Assigned { name: name.into(), ip: ip.parse().unwrap(), prefix: prefix.parse().unwrap(), flags }
+        Address { name: name.into(), ip: ip.parse().unwrap(), prefix: prefix.parse().unwrap(), flags }
     }
 
-    fn used(table: Vec<sys::Assigned>, filter: Option<&str>) -> Vec<String> {
+    fn used(table: Vec<Address>, filter: Option<&str>) -> Vec<String> {
         let filter = filter.map(|text| text.parse().unwrap());
         let speed = |name: &str| Some(if name == "ib0" { 100_000 } else { 1000 });
-        choose(table, filter.as_ref(), speed).iter().filter(|i| i.used).map(|i| i.address.to_string()).collect()
+        let standing = |entry: &Address| match &*entry.ip.to_string() {
+            "fd00::7e" => Standing::Temporary,
+            "fd00::de" => Standing::Deprecated,
+            "fd00::7a" => Standing::Tentative,
+            _ => Standing::Stable,
+        };
+        choose(table, filter.as_ref(), speed, standing)
+            .iter()
+            .filter(|i| i.used)
+            .map(|i| i.address.to_string())
+            .collect()
     }
 
-    fn machine() -> Vec<sys::Assigned> {
+    fn machine() -> Vec<Address> {
         vec![
             entry("lo", "127.0.0.1/8", UP),
             entry("usb0", "fe80::9/64", UP),
@@ -186,6 +208,20 @@ mod tests {
     #[test]
     fn the_fastest_is_first_and_the_doubtful_are_last() {
         assert_eq!(used(machine(), None), ["10.9.0.1", "10.0.0.1", "fd00::1", "172.17.0.1", "127.0.0.1", "fe80::9"]);
+    }
+
+    #[test]
+    fn the_address_that_will_last_longest_serves_its_subnet() {
+        let all = ["fd00::7a", "fd00::de", "fd00::7e", "fd00::1"];
+        let of =
+            |count: usize| used(all[..count].iter().map(|ip| entry("eth0", &format!("{ip}/64"), UP)).collect(), None);
+        assert!(of(1).is_empty());
+        assert_eq!([2, 3, 4].map(of), [["fd00::de"], ["fd00::7e"], ["fd00::1"]]);
+    }
+
+    #[test]
+    fn the_only_interface_is_offered_before_its_carrier_comes() {
+        assert_eq!(used(machine(), Some("^eth0,ib,usb")), ["10.1.0.1", "172.17.0.1", "127.0.0.1"]);
     }
 
     #[test]

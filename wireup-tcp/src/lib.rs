@@ -14,7 +14,7 @@
 compile_error!("wireup-tcp supports Linux only");
 
 mod builder;
-mod errors;
+mod follow;
 mod frame;
 mod inbox;
 mod interfaces;
@@ -22,8 +22,10 @@ mod link;
 mod links;
 mod listener;
 mod locator;
+mod offer;
 mod outbox;
 mod pool;
+mod rivalry;
 mod route;
 mod sys;
 mod transport;

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use socket2::Socket;
 use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
+use wireup_os::errors::link_error;
+use wireup_os::unshared::Unshared;
 
-use crate::errors::link_error;
 use crate::inbox::Inbox;
 use crate::outbox::{MAX_SLICES, Outbox};
 use crate::pool::Pool;
@@ -35,7 +36,7 @@ pub(crate) fn delay_acknowledgements(socket: &Socket) {
 
 pub(crate) struct Link {
     pub(crate) id: LinkId,
-    pub(crate) socket: Socket,
+    pub(crate) socket: Unshared<Socket>,
     pub(crate) inbox: Inbox,
     pub(crate) outbox: Outbox,
     /// Where it is connecting to, until that has succeeded.
@@ -62,7 +63,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(id: LinkId, socket: Socket, dialling: Option<SocketAddr>, local: bool) -> Link {
+    pub(crate) fn new(id: LinkId, socket: Unshared<Socket>, dialling: Option<SocketAddr>, local: bool) -> Link {
         Link {
             id,
             socket,
@@ -224,10 +225,10 @@ impl Link {
         let (result, direct, offered) = if let Some(place) = self.inbox.place() {
             let direct = place.len();
             let mut slices = [IoSliceMut::new(place), IoSliceMut::new(&mut scratch[..PEEK_BYTES])];
-            ((&self.socket).read_vectored(&mut slices), direct, direct + PEEK_BYTES)
+            ((&*self.socket).read_vectored(&mut slices), direct, direct + PEEK_BYTES)
         } else {
             let offered = if peeks { PEEK_BYTES } else { (self.read_bytes / 8).clamp(FIRST_READ_BYTES, scratch.len()) };
-            ((&self.socket).read(&mut scratch[..offered]), 0, offered)
+            ((&*self.socket).read(&mut scratch[..offered]), 0, offered)
         };
         let len = match result {
             Ok(0) => {

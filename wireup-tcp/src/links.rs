@@ -10,6 +10,7 @@ use mio::{Interest, Registry, Token};
 use slab::Slab;
 use socket2::Socket;
 use wireup_core::transport::LinkId;
+use wireup_os::unshared::Unshared;
 
 use crate::link::Link;
 
@@ -39,7 +40,7 @@ impl Links {
     pub(crate) fn insert(
         &mut self,
         registry: &Registry,
-        socket: Socket,
+        socket: Unshared<Socket>,
         dialling: Option<SocketAddr>,
         local: bool,
     ) -> io::Result<LinkId> {
@@ -57,6 +58,11 @@ impl Links {
     #[inline]
     pub(crate) fn get(&mut self, id: LinkId) -> Option<&mut Link> {
         self.slots.get_mut(slot(id)).filter(|link| link.id == id)
+    }
+
+    /// The socket of a link that the caller has not closed.
+    pub(crate) fn socket(&self, id: LinkId) -> Option<&Socket> {
+        self.slots.get(slot(id)).filter(|link| link.id == id && !link.closing).map(|link| &*link.socket)
     }
 
     /// A link that the caller has not closed.

@@ -3,16 +3,20 @@
 //! Linux routes by destination alone, so a source address does not choose the NIC. Tying a socket to a device does, but
 //! also makes it deaf to what arrives by any other. So a socket is tied only where the routes would choose wrongly.
 
+use std::cell::LazyCell;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use socket2::{Domain, Socket, Type};
 use wireup_core::transport::{LinkError, LinkErrorKind};
+use wireup_os::errors::link_error;
+use wireup_os::interfaces::{self, device};
+use wireup_os::unshared::Unshared;
+use wireup_os::wiring::Route;
 
-use crate::errors::link_error;
-use crate::interfaces::{Interface, device, is_link_local_v6};
+use crate::interfaces::{Interface, is_link_local_v6};
 use crate::link::delay_acknowledgements;
-use crate::sys;
+use crate::{rivalry, sys};
 
 pub(crate) struct Routes {
     /// In the order of the transport's NICs.
@@ -21,8 +25,8 @@ pub(crate) struct Routes {
     pub(crate) all: Vec<Interface>,
 }
 
-pub(crate) fn new_socket(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+pub(crate) fn new_socket(address: SocketAddr) -> io::Result<Unshared<Socket>> {
+    Unshared::open(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))
 }
 
 /// The address to bind for `port` on an interface.
@@ -34,7 +38,7 @@ fn scoped(mut address: SocketAddr, interface: &Interface) -> SocketAddr {
     if let SocketAddr::V6(v6) = &mut address
         && v6.ip().is_unicast_link_local()
     {
-        v6.set_scope_id(sys::interface_index(device(&interface.name)));
+        v6.set_scope_id(interfaces::index(device(&interface.name)));
     }
     address
 }
@@ -68,8 +72,30 @@ impl Routes {
         !self.all.iter().any(|other| other.address == source.ip() && device(&other.name) == device(&nic.name))
     }
 
+    /// Whether the answer to a dial that arrives at `nic` may be routed by another device, where the dialler's tied
+    /// socket would not hear it.
+    pub(crate) fn answers_would_stray(&self, nic: &Interface, table: &LazyCell<Vec<Route>>) -> bool {
+        let is_rival = |other: &Interface| other.is_ordinary() && device(&other.name) != device(&nic.name);
+        let neighbour = |bits: u8| match nic.address {
+            IpAddr::V4(ip) => IpAddr::from((ip.to_bits() ^ u32::from(bits)).to_be_bytes()),
+            IpAddr::V6(ip) => IpAddr::from((ip.to_bits() ^ u128::from(bits)).to_be_bytes()),
+        };
+        let is_hidden =
+            || self.shares_subnet(nic) && (1..4).any(|bits| self.would_stray(nic, (neighbour(bits), 1).into()));
+        (nic.is_ordinary() && self.all.iter().any(is_rival))
+            && (is_hidden() || rivalry::has_outranked_route(table, device(&nic.name), nic.address))
+    }
+
+    /// The settings that `nic` lacks, if it shares an IPv4 subnet with another NIC.
+    pub(crate) fn advice(&self, nic: &Interface) -> Option<String> {
+        let name = device(&nic.name);
+        let missing = (nic.address.is_ipv4() && self.shares_subnet(nic)).then(|| rivalry::missing_sysctls(name));
+        let missing = missing.filter(|missing| !missing.is_empty())?.join(" ");
+        Some(format!("{name} shares its subnet with another NIC, and may need `sysctl {missing}` on both hosts"))
+    }
+
     /// Starts to connect, by NIC number `from` if one is given.
-    pub(crate) fn connect(&self, from: Option<usize>, mut peer: SocketAddr) -> Result<Socket, LinkError> {
+    pub(crate) fn connect(&self, from: Option<usize>, mut peer: SocketAddr) -> Result<Unshared<Socket>, LinkError> {
         let unreachable = |detail: String| LinkError::new(LinkErrorKind::Unreachable, detail);
         let nic =
             from.map(|i| self.nics.get(i).ok_or_else(|| unreachable(format!("there is no NIC {i}")))).transpose()?;
@@ -110,15 +136,18 @@ impl Routes {
     }
 
     /// Ties a socket that was accepted at `nic`, if that is what it takes, so that its replies leave by that NIC.
-    pub(crate) fn steer_accepted(&self, socket: &Socket, nic: &Interface, peer: SocketAddr) {
+    /// Says whether it has come from outside by another NIC of the same subnet.
+    pub(crate) fn steer_accepted(&self, socket: &Socket, nic: &Interface, peer: SocketAddr) -> bool {
         // By default any NIC answers ARP for any IPv4 address, so the peer may be sending to another one.
         let name = device(&nic.name);
-        let arrives_there = || sys::arrival_interface(socket, peer) == Some(sys::interface_index(name));
-        if self.would_stray(nic, peer) && arrives_there() {
+        let arrives_there = || sys::arrival_interface(socket, peer).map(|index| index == interfaces::index(name));
+        if self.would_stray(nic, peer) && arrives_there() == Some(true) {
             let _ = socket.bind_device(Some(name.as_bytes()));
         }
+        let has_strayed = self.shares_subnet(nic) && !self.is_local(peer.ip()) && arrives_there() == Some(false);
         if peer.is_ipv6() {
             let _ = sys::stop_recording(socket);
         }
+        has_strayed
     }
 }

@@ -2,86 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use socket2::Socket;
 
 fn check(result: c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-/// One address of one interface, as the kernel lists it.
-pub(crate) struct Assigned {
-    pub(crate) name: String,
-    pub(crate) ip: IpAddr,
-    pub(crate) prefix: u8,
-    pub(crate) flags: c_int,
-}
-
-pub(crate) fn addresses() -> io::Result<Vec<Assigned>> {
-    /// # Safety
-    /// `address` is null, or points to a socket address that is as long as its family says.
-    unsafe fn ip(address: *const libc::sockaddr) -> Option<IpAddr> {
-        // SAFETY: the caller's promise; the family decides which type is read.
-        unsafe {
-            match c_int::from(address.as_ref()?.sa_family) {
-                libc::AF_INET => {
-                    Some(address.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr.to_ne_bytes().into())
-                }
-                libc::AF_INET6 => Some(address.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into()),
-                _ => None,
-            }
-        }
-    }
-
-    let mut list = std::ptr::null_mut();
-    // SAFETY: `list` is a valid place for the result.
-    check(unsafe { libc::getifaddrs(&mut list) })?;
-    let mut found = Vec::new();
-    let mut next = list;
-    // SAFETY: the entries, their names and their addresses are valid until the list is freed, which is done last.
-    unsafe {
-        while let Some(entry) = next.as_ref() {
-            next = entry.ifa_next;
-            let Some(address) = ip(entry.ifa_addr) else { continue };
-            let prefix = match ip(entry.ifa_netmask) {
-                Some(IpAddr::V4(mask)) => mask.to_bits().count_ones(),
-                Some(IpAddr::V6(mask)) => mask.to_bits().count_ones(),
-                None if address.is_ipv4() => 32,
-                None => 128,
-            };
-            let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
-            found.push(Assigned { name, ip: address, prefix: prefix as u8, flags: entry.ifa_flags as c_int });
-        }
-        libc::freeifaddrs(list);
-    }
-    Ok(found)
-}
-
-/// Zero if there is no such interface.
-pub(crate) fn interface_index(name: &str) -> u32 {
-    // SAFETY: the name is a C string that outlives the call.
-    std::ffi::CString::new(name).map_or(0, |name| unsafe { libc::if_nametoindex(name.as_ptr()) })
-}
-
-pub(crate) fn host_name() -> String {
-    let mut name = [0u8; 256];
-    // SAFETY: the length given is within the buffer, and leaves its last zero alone.
-    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
-    CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()
-}
-
-/// The soft and the hard limit.
-pub(crate) fn descriptor_limits() -> (libc::rlim_t, libc::rlim_t) {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is a valid place for the result.
-    unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-    (limit.rlim_cur, limit.rlim_max)
 }
 
 fn set_flag(socket: &Socket, level: c_int, option: c_int, on: bool) -> io::Result<()> {
@@ -153,29 +82,4 @@ pub(crate) fn unacknowledged_bytes(socket: &Socket) -> usize {
 pub(crate) fn poll_descriptor(poll: &mio::Poll) -> BorrowedFd<'_> {
     // SAFETY: `poll` owns the descriptor, and is borrowed for as long as the result.
     unsafe { BorrowedFd::borrow_raw(poll.as_raw_fd()) }
-}
-
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// Tells the process that made something from a forked child with a copy of it, without a system call.
-#[derive(Clone, Copy)]
-pub(crate) struct Owner(u32);
-
-impl Owner {
-    pub(crate) fn this_process() -> Owner {
-        extern "C" fn in_child() {
-            FORKS.fetch_add(1, Ordering::Relaxed);
-        }
-        static REGISTER: Once = Once::new();
-        REGISTER.call_once(|| {
-            // SAFETY: the handler only touches an atomic, which is allowed between fork and exec.
-            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        });
-        Owner(FORKS.load(Ordering::Relaxed))
-    }
-
-    #[inline]
-    pub(crate) fn is_elsewhere(self) -> bool {
-        self.0 != FORKS.load(Ordering::Relaxed)
-    }
 }

@@ -3,25 +3,28 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::io;
-use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Poll};
 use wireup_core::internal::Deaf;
-use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink, TransportInfo};
-use wireup_core::{Buffer, Error, ErrorKind, InterfaceFilter, Payload, Phase, Time, Transport};
+use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Nic, Sink, TransportInfo};
+use wireup_core::{Buffer, Error, Payload, Time, Transport};
+use wireup_os::errors::link_error;
+use wireup_os::fork::Origin;
 
-use crate::errors::link_error;
+use crate::follow::{self, Follower};
 use crate::frame::{MAX_BULK_BYTES, MAX_PACKET_BYTES};
+use crate::interfaces::survey;
 use crate::link::Link;
 use crate::links::{Links, link_of};
 use crate::listener::Listener;
+use crate::locator::{locator, socket_address};
+use crate::offer::Offer;
 use crate::outbox::Outbox;
 use crate::pool::Pool;
-use crate::route::Routes;
-use crate::{TcpBuilder, socket_address, sys};
+use crate::sys;
 
 const SCRATCH_BYTES: usize = 128 << 10;
 const EVENTS_PER_POLL: usize = 256;
@@ -38,17 +41,21 @@ const PATIENT_LINGERERS: usize = 32;
 /// TCP links over every usable NIC.
 ///
 /// Dropping it closes its links, and waits up to 3 s for those that still have packets to deliver. In a forked child
-/// the copy is inert: nothing done to it, dropping included, touches the parent's connections.
+/// the copy is inert and holds no socket: nothing done to it, dropping included, touches the parent's connections.
 pub struct TcpTransport {
     info: TransportInfo,
     origin: Instant,
-    owner: sys::Owner,
-    routes: Routes,
+    owner: Origin,
+    offer: Offer,
+    follower: Option<Follower>,
+    /// Whether the offer may have changed since the protocol last asked.
+    has_moved: bool,
+    /// Whether it has said that one NIC takes the traffic of another.
+    has_warned: bool,
     poll: Poll,
     events: Events,
     /// `wait` has just collected events, so the next poll need not.
     collected: bool,
-    listeners: Vec<Listener>,
     next_listener: usize,
     accepting: bool,
     accept_paused_until: Option<Instant>,
@@ -62,30 +69,18 @@ pub struct TcpTransport {
 }
 
 impl TcpTransport {
-    /// Starts from the default settings.
-    pub fn builder() -> TcpBuilder {
-        TcpBuilder::default()
-    }
-
-    /// A transport that listens on loopback alone.
-    pub fn loopback() -> Result<TcpTransport, Error> {
-        TcpTransport::builder().interfaces(InterfaceFilter::loopback()).build()
-    }
-
-    pub(crate) fn new(info: TransportInfo, routes: Routes, listeners: Vec<Listener>) -> io::Result<TcpTransport> {
-        let poll = Poll::new()?;
-        for (index, listener) in listeners.iter().enumerate() {
-            poll.registry().register(&mut SourceFd(&listener.socket.as_raw_fd()), Token(index), Interest::READABLE)?;
-        }
-        Ok(TcpTransport {
+    pub(crate) fn new(info: TransportInfo, poll: Poll, offer: Offer, follower: Option<Follower>) -> TcpTransport {
+        TcpTransport {
             info,
             origin: Instant::now(),
-            owner: sys::Owner::this_process(),
-            routes,
+            owner: Origin::here(),
+            offer,
+            follower,
+            has_moved: false,
+            has_warned: false,
             poll,
             events: Events::with_capacity(EVENTS_PER_POLL),
             collected: false,
-            listeners,
             next_listener: 0,
             accepting: true,
             accept_paused_until: None,
@@ -94,7 +89,7 @@ impl TcpTransport {
             unfilled: Vec::new(),
             scratch: vec![0; SCRATCH_BYTES].into(),
             pool: Pool::default(),
-        })
+        }
     }
 
     /// Turns the kernel's events into flags on listeners and links. Says whether there were any.
@@ -105,7 +100,8 @@ impl TcpTransport {
         }
         for event in &self.events {
             match link_of(event.token()) {
-                None => self.listeners[event.token().0].pending = true,
+                None if event.token() == follow::TOKEN => self.follower.iter_mut().for_each(Follower::handle_notified),
+                None => self.offer.listeners[event.token().0].pending = true,
                 Some(id) => {
                     if let Some(link) = self.links.get(id) {
                         link.note(event);
@@ -118,7 +114,7 @@ impl TcpTransport {
     }
 
     fn has_waiting_dials(&self) -> bool {
-        self.accepting && self.listeners.iter().any(|listener| listener.pending)
+        self.accepting && self.offer.listeners.iter().any(|listener| listener.pending)
     }
 
     /// Takes from the listeners in turn, so that a flood at one does not starve another.
@@ -126,14 +122,14 @@ impl TcpTransport {
         self.accept_paused_until.take_if(|until| *until <= Instant::now());
         let mut budget = ACCEPTS_PER_POLL;
         while budget > 0 && self.accept_paused_until.is_none() && self.has_waiting_dials() {
-            self.next_listener = (self.next_listener + 1) % self.listeners.len();
-            if !self.listeners[self.next_listener].pending {
+            self.next_listener = (self.next_listener + 1) % self.offer.listeners.len();
+            if !self.offer.listeners[self.next_listener].pending {
                 continue;
             }
             budget -= 1;
             let Err(error) = self.accept_one(self.next_listener, sink) else { continue };
             match error.kind() {
-                io::ErrorKind::WouldBlock => self.listeners[self.next_listener].pending = false,
+                io::ErrorKind::WouldBlock => self.offer.listeners[self.next_listener].pending = false,
                 io::ErrorKind::Interrupted | io::ErrorKind::ConnectionAborted => {}
                 _ => {
                     self.accept_paused_until = Some(Instant::now() + ACCEPT_RETRY);
@@ -144,19 +140,54 @@ impl TcpTransport {
     }
 
     fn accept_one(&mut self, index: usize, sink: &mut dyn Sink) -> io::Result<()> {
-        let listener = &self.listeners[index];
-        let (socket, peer) = listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        let listener = &self.offer.listeners[index];
+        let (socket, peer) = listener.accept()?;
         let peer = peer.as_socket().ok_or(io::ErrorKind::ConnectionAborted)?;
-        if let Some(nic) = listener.steered {
-            self.routes.steer_accepted(&socket, &self.routes.nics[nic], peer);
+        if let Some(nic) = listener.steered.map(|at| &self.offer.routes.nics[at])
+            && self.offer.routes.steer_accepted(&socket, nic, peer)
+            && !self.has_warned
+            && let Some(advice) = self.offer.routes.advice(nic)
+        {
+            self.has_warned = true;
+            sink.warning(&format!("traffic for {} arrives by another NIC than its own: {advice}", nic.address));
         }
         // A listener that was handed over may have had connections before its options were set.
-        if index >= self.info.nics.len() {
+        if listener.is_adopted {
             let _ = socket.set_tcp_nodelay(true);
         }
-        let id = self.links.insert(self.poll.registry(), socket, None, self.routes.is_local(peer.ip()))?;
-        sink.accepted(id, &SocketAddr::new(peer.ip().to_canonical(), peer.port()));
+        let id = self.links.insert(self.poll.registry(), socket, None, self.offer.routes.is_local(peer.ip()))?;
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        sink.accepted(id, &peer);
+        if !peer.ip().is_loopback() {
+            sink.came_from(id, &locator(peer));
+        }
         Ok(())
+    }
+
+    /// Brings the offer up to date, and ends the links whose own address has gone: they would only fall silent.
+    #[cold]
+    fn look_again(&mut self) {
+        let Some(follower) = &mut self.follower else { return };
+        let offer = &mut self.offer;
+        let before: Vec<IpAddr> = offer.routes.all.iter().map(|interface| interface.address).collect();
+        follower.look(|| {
+            survey(offer.wishes.interfaces.as_ref()).is_ok_and(|all| offer.update(all, self.poll.registry()).is_empty())
+        });
+        self.has_moved = true;
+        let gone: Vec<IpAddr> = before.into_iter().filter(|&ip| !self.offer.routes.is_local(ip)).collect();
+        for id in if gone.is_empty() { Vec::new() } else { self.links.ids() } {
+            if let Some(ip) =
+                self.local_address(id).map(|local| local.ip().to_canonical()).filter(|ip| gone.contains(ip))
+                && let Some(link) = self.links.get(id)
+            {
+                link.fail(LinkError::new(LinkErrorKind::Unreachable, format!("this host no longer has {ip}")));
+                self.links.schedule(id);
+            }
+        }
+    }
+
+    fn local_address(&self, id: LinkId) -> Option<SocketAddr> {
+        self.links.socket(id)?.local_addr().ok()?.as_socket()
     }
 
     fn serve(&mut self, id: LinkId, sink: &mut dyn Sink) {
@@ -210,7 +241,7 @@ impl TcpTransport {
         has_room: fn(&Outbox) -> bool,
         push: impl FnOnce(&mut Outbox, &mut Pool),
     ) -> Result<(), Full> {
-        if self.owner.is_elsewhere() {
+        if self.owner.is_forked() {
             return Ok(());
         }
         let Some(link) = self.links.open(id) else { return Ok(()) };
@@ -246,19 +277,16 @@ impl Transport for TcpTransport {
     }
 
     fn entropy(&mut self) -> Result<[u8; 32], Error> {
-        let mut bytes = [0; 32];
-        let failed = |error| Error::new(ErrorKind::Unavailable, Phase::Setup, format!("no random numbers: {error}"));
-        getrandom::fill(&mut bytes).map_err(failed)?;
-        Ok(bytes)
+        wireup_os::random::bytes()
     }
 
     fn dial(&mut self, from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
-        if self.owner.is_elsewhere() {
+        if self.owner.is_forked() {
             return Err(LinkError::new(LinkErrorKind::Unreachable, "a forked child cannot use its parent's transport"));
         }
         let peer = socket_address(locator).ok_or(LinkError::new(LinkErrorKind::Malformed, "not a TCP address"))?;
-        let socket = self.routes.connect(from, peer)?;
-        let local = self.routes.is_local(peer.ip());
+        let socket = self.offer.routes.connect(from, peer)?;
+        let local = self.offer.routes.is_local(peer.ip());
         self.links.insert(self.poll.registry(), socket, Some(peer), local).map_err(|error| link_error(&error))
     }
 
@@ -272,7 +300,7 @@ impl Transport for TcpTransport {
     }
 
     fn flush(&mut self, id: LinkId) -> bool {
-        let Some(link) = self.links.open(id).filter(|_| !self.owner.is_elsewhere()) else { return true };
+        let Some(link) = self.links.open(id).filter(|_| !self.owner.is_forked()) else { return true };
         link.write(&mut self.pool);
         let flushed = link.outbox.is_empty() && !link.has_failed();
         link.awaits_drain |= !flushed;
@@ -281,7 +309,7 @@ impl Transport for TcpTransport {
     }
 
     fn close(&mut self, id: LinkId) {
-        let Some(link) = self.links.open(id).filter(|_| !self.owner.is_elsewhere()) else { return };
+        let Some(link) = self.links.open(id).filter(|_| !self.owner.is_forked()) else { return };
         if link.is_hung_up() || link.dialling.is_some() && link.outbox.is_empty() {
             return self.abort(id);
         }
@@ -298,7 +326,7 @@ impl Transport for TcpTransport {
 
     fn abort(&mut self, id: LinkId) {
         if self.links.open(id).is_some()
-            && !self.owner.is_elsewhere()
+            && !self.owner.is_forked()
             && let Some(mut link) = self.links.remove(id)
         {
             Self::recall_lent(&mut self.unfilled, &mut link);
@@ -307,7 +335,7 @@ impl Transport for TcpTransport {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) {
-        if self.owner.is_elsewhere() {
+        if self.owner.is_forked() {
             return;
         }
         for (id, label, buffer) in self.unfilled.drain(..) {
@@ -316,6 +344,9 @@ impl Transport for TcpTransport {
         if !std::mem::take(&mut self.collected) {
             self.collect(Some(Duration::ZERO));
         }
+        if self.follower.as_ref().is_some_and(Follower::is_due) {
+            self.look_again();
+        }
         self.serve_ready(sink);
         self.reap();
         self.accept(sink);
@@ -323,7 +354,7 @@ impl Transport for TcpTransport {
 
     fn poll_link(&mut self, id: LinkId, sink: &mut dyn Sink) {
         match self.links.open(id) {
-            Some(link) if link.suits_spinning() && !self.owner.is_elsewhere() => {
+            Some(link) if link.suits_spinning() && !self.owner.is_forked() => {
                 link.assume_readable();
                 self.serve(id, sink);
             }
@@ -332,7 +363,7 @@ impl Transport for TcpTransport {
     }
 
     fn prepare_wait(&mut self) -> Option<Duration> {
-        if self.owner.is_elsewhere() {
+        if self.owner.is_forked() {
             return None;
         }
         let accepts = self.has_waiting_dials();
@@ -341,7 +372,8 @@ impl Transport for TcpTransport {
         }
         self.collected = false;
         let lingers = self.lingering.front().map(|&(_, deadline)| deadline);
-        let next = lingers.into_iter().chain(self.accept_paused_until.filter(|_| accepts)).min()?;
+        let looks = self.follower.as_ref().and_then(|follower| follower.due);
+        let next = lingers.into_iter().chain(looks).chain(self.accept_paused_until.filter(|_| accepts)).min()?;
         Some(next.saturating_duration_since(Instant::now()))
     }
 
@@ -351,7 +383,7 @@ impl Transport for TcpTransport {
 
     fn wait(&mut self, timeout: Option<Duration>) {
         let timeout = self.prepare_wait().into_iter().chain(timeout).min();
-        if timeout != Some(Duration::ZERO) && !self.owner.is_elsewhere() {
+        if timeout != Some(Duration::ZERO) && !self.owner.is_forked() {
             self.collected = self.collect(timeout);
         }
     }
@@ -363,16 +395,46 @@ impl Transport for TcpTransport {
     fn describe(&self, locator: &[u8]) -> String {
         socket_address(locator).map_or_else(|| "a malformed TCP address".to_owned(), |address| address.to_string())
     }
+
+    fn advice(&self, from: usize) -> Option<String> {
+        self.offer.routes.advice(self.offer.routes.nics.get(from)?)
+    }
+
+    fn host_answers(&self, link: LinkId) -> Option<bool> {
+        wireup_os::tcp::host_answers(self.links.socket(link)?)
+    }
+
+    fn poll_nics(&mut self) -> Option<Vec<Nic>> {
+        std::mem::take(&mut self.has_moved).then(|| self.offer.nics())
+    }
+
+    fn seen_at(&mut self, link: Option<LinkId>, locator: &[u8]) {
+        let Some(at) = socket_address(locator).map(|at| SocketAddr::new(at.ip().to_canonical(), at.port())) else {
+            return;
+        };
+        if at.ip().is_loopback() || self.offer.has(at.ip()) || self.offer.was_seen_at(at.ip()) || self.owner.is_forked()
+        {
+            return;
+        }
+        // A link can be up a second before the kernel tells of the carrier.
+        if self.follower.as_ref().is_some_and(Follower::may_look) {
+            self.look_again();
+        }
+        if self.offer.would_take(at.ip()) {
+            self.offer.add_seen(at, link.and_then(|link| self.local_address(link)));
+            self.has_moved = true;
+        }
+    }
 }
 
 impl Drop for TcpTransport {
     fn drop(&mut self) {
-        if self.owner.is_elsewhere() {
+        if self.owner.is_forked() {
             return;
         }
         // Dials must be refused from now on, even if a forked child holds a copy of the descriptor.
-        for listener in &self.listeners {
-            let _ = listener.socket.shutdown(Shutdown::Both);
+        for socket in self.offer.listeners.iter().flat_map(Listener::sockets) {
+            let _ = socket.shutdown(Shutdown::Both);
         }
         for id in self.links.ids() {
             self.close(id);
@@ -396,7 +458,7 @@ impl Drop for TcpTransport {
 
 impl fmt::Debug for TcpTransport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addresses: Vec<_> = self.listeners.iter().map(|listener| listener.address).collect();
+        let addresses: Vec<_> = self.offer.listeners.iter().map(|listener| listener.address).collect();
         f.debug_struct("TcpTransport").field("listening", &addresses).finish_non_exhaustive()
     }
 }

@@ -95,7 +95,7 @@ fn a_version_out_of_range_is_refused_with_both_ranges() {
     };
     let dialler = Endpoint::new(Tap::new(from_the_future), config(|_| ())).unwrap();
     let error = refusal(dialler, &mut endpoint());
-    assert!(error.message().contains("7 to 9") && error.message().contains("1 to 1"), "{error}");
+    assert!(error.message().contains("7 to 9") && error.message().contains("2 to 2"), "{error}");
 }
 
 #[test]
@@ -175,4 +175,33 @@ fn only_an_inbound_connection_names_its_listener() {
             .find_map(|event| if let Event::Connected { listener, .. } = event { Some(listener) } else { None })
     };
     assert_eq!((named(&mut a), named(&mut b)), (Some(None), Some(Some(listening.0))));
+}
+
+#[test]
+fn the_ids_of_another_endpoint_are_errors_and_touch_nothing() {
+    let (mut a, mut b) = (endpoint(), endpoint());
+    let (own_listener, listening) = (a.listen().unwrap().0, b.listen().unwrap());
+    let (ab, ba) = connect(&mut a, &mut b, &listening);
+    let (at_a, at_b) = (a.post_recv(ab, TAG, None), b.post_recv(ba, TAG, None));
+    assert!(at_a != at_b && ab != ba && own_listener != listening.0);
+    b.post_send(ba, TAG, vec![1]);
+    b.flush();
+    until("the message", || {
+        a.poll();
+        a.rails(ab)[0].bytes_received > 0
+    });
+
+    let kind = |completion| match completion {
+        Some(Completion::RecvFailed(error, _) | Completion::SendFailed(error, _)) => error.kind(),
+        other => panic!("{other:?}"),
+    };
+    for op in [at_b, a.post_send(ba, TAG, vec![2]), a.post_recv(ba, TAG, None)] {
+        assert_eq!(kind(a.take(op)), ErrorKind::Usage);
+    }
+    assert_eq!(a.is_connected(ba).unwrap_err().kind(), ErrorKind::Usage);
+    assert_eq!(a.accept(listening.0).unwrap_err().kind(), ErrorKind::Usage);
+    a.close_listener(listening.0);
+    a.abort(ba, "a mix-up");
+    assert!(!b.cancel(at_a) && a.accept(own_listener).is_ok() && a.is_connected(ab).unwrap());
+    assert!(matches!(a.take(at_a), Some(Completion::Received(_))) && b.cancel(at_b));
 }

@@ -138,3 +138,27 @@ fn a_forked_child_that_keeps_its_copy_holds_nothing_open() {
     release.write_all(&[0]).unwrap();
     wait();
 }
+
+#[test]
+fn a_child_that_outlives_its_parent_holds_neither_its_links_nor_its_port() {
+    let _turn = turn();
+    let peer = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (mut release, mut held) = std::os::unix::net::UnixStream::pair().unwrap();
+    held.set_read_timeout(Some(2 * common::PATIENCE)).unwrap();
+    fork(|| {
+        let mut raw = Raw::new();
+        raw.transport.dial(None, &wireup_tcp::locator(peer.local_addr().unwrap())).unwrap();
+        raw.until("the link", |log| log.links.len() == 1);
+        let port = raw.address().port();
+        drop(fork(|| held.write_all(&port.to_le_bytes()).and_then(|()| held.read_exact(&mut [0])).unwrap()));
+        // As in a process that is killed, nothing is closed in order.
+        std::mem::forget(raw);
+    })();
+    let (mut port, (mut link, _)) = ([0; 2], peer.accept().unwrap());
+    release.read_exact(&mut port).unwrap();
+    link.set_read_timeout(Some(common::PATIENCE)).unwrap();
+    let (ended, dialled) =
+        (link.read_to_end(&mut Vec::new()), TcpStream::connect(("127.0.0.1", u16::from_le_bytes(port))));
+    release.write_all(&[0]).unwrap();
+    assert!(ended.is_ok() && dialled.is_err(), "{ended:?}, {dialled:?}");
+}

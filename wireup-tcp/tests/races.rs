@@ -8,8 +8,9 @@ use std::net::TcpListener;
 use common::endpoints::{Tcp, connect, endpoint, receive, wait_for};
 use common::tap::Tap;
 use common::until;
-use wireup_core::internal::{Job, JobConfig, JobEvent, Lane};
+use wireup_core::internal::{Lane, Topic};
 use wireup_core::{Completion, Config, Endpoint, InterfaceFilter, MAX_HEADER_BYTES, Rank, Tag};
+use wireup_job::{Job, JobConfig, JobEvent};
 use wireup_tcp::TcpTransport;
 
 const TAG: Tag = Tag(1);
@@ -62,7 +63,7 @@ fn job(size: u32) -> Vec<Job<TcpTransport>> {
 
 fn deliver(jobs: &mut [Job<TcpTransport>], from: usize, to: usize, first_rank: usize) {
     let rank = |index| Rank((first_rank + index) as u32);
-    let op = jobs[to].post_recv(Lane::User, Some(rank(from)), TAG, None, None);
+    let op = jobs[to].post_recv(Topic::new(Lane::User, TAG), Some(rank(from)), None, None);
     let completion = wait_for("a message", || {
         jobs.iter_mut().for_each(Job::poll);
         jobs[to].take(op)
@@ -92,7 +93,7 @@ fn a_rank_that_stalls_part_way_through_joining_is_in_no_roster_or_wholly_in_it()
         assert!(jobs.iter().all(|job| job.epoch() == jobs[0].epoch()));
         // The root is not polled from here on, and ranks 2 and 3 have only the roster to lead them to the slow rank.
         for from in 0..4 {
-            jobs[1 + from].post_send(Lane::User, Rank(5), TAG, &[], b"hello"[..].into());
+            jobs[1 + from].post_send(Topic::new(Lane::User, TAG), Rank(5), &[], b"hello"[..].into());
             deliver(&mut jobs[1..], from, 4, 1);
         }
     }
@@ -111,7 +112,7 @@ fn a_dial_that_beats_the_roster_waits_for_it() {
         jobs[..2].iter_mut().for_each(Job::poll);
         jobs[1].epoch().is_some()
     });
-    jobs[1].post_send(Lane::User, Rank(2), TAG, &[], b"hello"[..].into());
+    jobs[1].post_send(Topic::new(Lane::User, TAG), Rank(2), &[], b"hello"[..].into());
     (0..20).for_each(|_| jobs[1].poll());
     assert!(jobs[2].epoch().is_none());
     until("rank 2 to have the roster", || {

@@ -1,32 +1,27 @@
 //! Settings, and opening UCX under them.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 use std::{env, io};
 
-use mio::net::TcpListener;
 use wireup_core::transport::{Nic, TransportInfo};
 use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange};
+use wireup_os::errors::link_error;
+use wireup_os::random;
+use wireup_os::rdma::{Gid, Tuning};
+use wireup_os::side::Listeners;
 
-use crate::UcxTransport;
+use crate::fabric;
 use crate::ffi::{self, Context, InitError, Status, Worker};
-use crate::host::{self, Host};
-use crate::locator::{Locator, Proofs};
+use crate::host::Host;
+use crate::library::{self, version};
+use crate::locator::{Addressing, Locator, Proofs};
 use crate::resources::{self, Policy, Resource};
 use crate::side::{self, WorkerAddress};
+use crate::transport::UcxTransport;
 
 /// How often the system is asked for a port, in search of one that is free on every address.
 const ANY_PORT_TRIES: u32 = 16;
-
-/// How peers make their UCP endpoints to this transport. Both ends of a link must have the same.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Addressing {
-    /// From its worker address, which they fetch over a small TCP side channel.
-    #[default]
-    WorkerAddress,
-    /// By host and port, through a UCP listener and UCX's own connection manager.
-    HostAndPort,
-}
 
 /// Settings for a [`UcxTransport`]. UCX's own `UCX_*` variables apply as well, and the environment is never changed.
 ///
@@ -46,6 +41,15 @@ pub struct UcxBuilder {
     devices: Option<String>,
     addressing: Addressing,
     options: Vec<(String, String)>,
+    tuning: Tuning,
+    expected_peers: Option<u32>,
+}
+
+impl UcxTransport {
+    /// Starts from the default settings.
+    pub fn builder() -> UcxBuilder {
+        UcxBuilder::default()
+    }
 }
 
 impl UcxBuilder {
@@ -73,6 +77,61 @@ impl UcxBuilder {
         self
     }
 
+    /// About how many peers there will be. Above 256, UCX prefers transports that need no connection for each.
+    pub fn expected_peers(mut self, peers: u32) -> UcxBuilder {
+        self.expected_peers = Some(peers);
+        self
+    }
+
+    /// The traffic class of RDMA packets: the DSCP times four, plus the ECN bits.
+    pub fn traffic_class(mut self, class: u8) -> UcxBuilder {
+        self.tuning.traffic_class = Some(class);
+        self
+    }
+
+    /// InfiniBand's service level, up to 15, or RoCE's Ethernet priority, up to 7.
+    pub fn service_level(mut self, level: u8) -> UcxBuilder {
+        self.tuning.service_level = Some(level);
+        self
+    }
+
+    /// The InfiniBand partition: a P_Key such as `0x8001`, and not its index.
+    pub fn partition_key(mut self, key: u16) -> UcxBuilder {
+        self.tuning.partition_key = Some(key);
+        self
+    }
+
+    /// Has RoCE ports use the GID at this index.
+    pub fn gid_index(mut self, index: u8) -> UcxBuilder {
+        self.tuning.gid = Some(Gid::Index(index));
+        self
+    }
+
+    /// Has RoCE ports use a GID within this subnet. UCX before 1.18 cannot.
+    pub fn gid_subnet(mut self, address: IpAddr, prefix: u8) -> UcxBuilder {
+        self.tuning.gid = Some(Gid::Within(address, prefix));
+        self
+    }
+
+    /// About how long an RDMA device resends a packet before it gives a link up.
+    pub fn retry_time(mut self, time: Duration) -> UcxBuilder {
+        self.tuning.retry_time = Some(time);
+        self
+    }
+
+    /// Whether an RDMA device may reorder its writes to memory, for speed.
+    pub fn relaxed_ordering(mut self, enabled: bool) -> UcxBuilder {
+        self.tuning.relaxed_ordering = Some(enabled);
+        self
+    }
+
+    /// All of the fabric's settings at once, with NCCL's hints. It is no part of the public API.
+    #[doc(hidden)]
+    pub fn tuning(mut self, tuning: Tuning) -> UcxBuilder {
+        self.tuning = tuning;
+        self
+    }
+
     /// One of UCX's settings, as `ucp_config_modify` names it: `TLS` stands for `UCX_TLS`, and overrides it.
     pub fn option(mut self, name: &str, value: &str) -> UcxBuilder {
         self.options.push((name.to_owned(), value.to_owned()));
@@ -87,9 +146,11 @@ impl UcxBuilder {
     /// Opens UCX and starts to listen.
     ///
     /// # Errors
-    /// [`ErrorKind::Unavailable`], quoting the settings, if they leave UCX no transport or nowhere to listen.
+    /// [`ErrorKind::Unavailable`], quoting the settings, if they leave UCX no transport or nowhere to listen; also
+    /// if the library cannot be loaded.
     /// [`ErrorKind::Settings`] if UCX does not accept one of them.
     pub fn build(self) -> Result<UcxTransport, Error> {
+        self.tuning.check()?;
         let host = Host::discover(self.interfaces.as_ref())?;
         let resources = self.judge(&host)?;
         if !resources.iter().any(Resource::carries_messages) {
@@ -103,7 +164,9 @@ impl UcxBuilder {
         }
         let addresses: Vec<IpAddr> = listening.iter().map(|interface| interface.ip).collect();
 
-        let context = self.open(&self.options_for(&resources))?;
+        let mut options = self.options_for(&resources);
+        options.extend(self.fabric_options(&resources)?);
+        let context = self.open(&options)?;
         let failed = |status| self.unavailable(&format!("cannot create a worker: {status}"));
         let mut worker = Worker::new(context).map_err(failed)?;
         worker.closes_late = self.closes_late(&resources);
@@ -116,8 +179,8 @@ impl UcxBuilder {
         }
         let (listeners, port) = self.listen(&mut worker, &addresses)?;
 
-        let process = host::process();
-        let proofs = Proofs { dialler: random()?, listener: random()? };
+        let process = wireup_os::host::process();
+        let proofs = Proofs { dialler: random::number()?, listener: random::number()? };
         let locator = Locator { addressing: self.addressing, port, network: process.network as u32, proofs, addresses };
         // UCX spreads a link over its devices by itself, so to the protocol they are all one.
         let used = || resources.iter().filter(|resource| resource.used);
@@ -126,10 +189,12 @@ impl UcxBuilder {
         let name = if devices.is_empty() { "memory".to_owned() } else { devices.join("+") };
         let mut info = TransportInfo::new("ucx", process, vec![Nic::new(name, None, locator.encode())]);
         let names = used().map(|resource| format!("{}/{}", resource.transport, resource.device));
-        info.detail = format!("UCX {} ({})", crate::version(), join(names, ", "));
-        let mut transport = UcxTransport::new(worker, address, listeners, locator, host, info, random()? as u32)
-            .map_err(|error| self.unavailable(&format!("cannot be polled: {}", side::link_error(&error))))?;
+        info.detail = format!("UCX {} ({})", version(), join(names, ", "));
+        let mut transport =
+            UcxTransport::new(worker, address, listeners, locator, host, info, random::number()? as u32)
+                .map_err(|error| self.unavailable(&format!("cannot be polled: {}", link_error(&error))))?;
         transport.has_cma = used().any(|resource| resource.transport == "cma");
+        transport.is_polled = resources.iter().any(Resource::needs_polling);
         Ok(transport)
     }
 
@@ -150,6 +215,13 @@ impl UcxBuilder {
         option.map(|(_, value)| value.clone()).or_else(|| env::var(format!("UCX_{name}")).ok())
     }
 
+    fn fabric_options(&self, resources: &[Resource]) -> Result<Vec<(String, String)>, Error> {
+        let variables = env::vars_os().filter_map(|(name, _)| Some(name.to_str()?.strip_prefix("UCX_")?.to_owned()));
+        let users: Vec<String> = variables.chain(self.options.iter().map(|(name, _)| name.clone())).collect();
+        fabric::options(&self.tuning, resources, ffi::version(), &users)
+            .map_err(|why| Error::new(ErrorKind::Settings, Phase::Setup, self.explain(why)))
+    }
+
     /// See [`Worker::closes_late`]. At a listener, closing is what cancels a dial, so it cannot be put off.
     fn closes_late(&self, resources: &[Resource]) -> bool {
         let rdma = resources.iter().any(|resource| resource.used && resource.is_rdma());
@@ -168,6 +240,10 @@ impl UcxBuilder {
                 options.push((if ffi::version() < (1, 17, 0) { name.to_owned() } else { full }, value));
             }
         };
+        if let Some(peers) = self.expected_peers {
+            // UCX keeps the number in an `int`.
+            unless_set("", "NUM_EPS", peers.clamp(1, i32::MAX as u32).to_string());
+        }
         if resources.iter().any(|resource| resource.used && resource.is_shared_memory()) {
             // Otherwise UCX leaves shared memory out of endpoints that survive their peer.
             unless_set("", "MM_ERROR_HANDLING", "y".to_owned());
@@ -210,6 +286,7 @@ impl UcxBuilder {
     }
 
     fn open(&self, options: &[(String, String)]) -> Result<Context, Error> {
+        library::load()?;
         let refused = |what: String| Error::new(ErrorKind::Settings, Phase::Setup, self.explain(&what));
         Context::new(options).map_err(|error| match error {
             InitError::Environment(status) => refused(format!("cannot read its settings: {status}")),
@@ -221,7 +298,7 @@ impl UcxBuilder {
         })
     }
 
-    fn listen(&self, worker: &mut Worker, addresses: &[IpAddr]) -> Result<(Vec<TcpListener>, u16), Error> {
+    fn listen(&self, worker: &mut Worker, addresses: &[IpAddr]) -> Result<(Listeners, u16), Error> {
         let ports: Vec<u16> = match self.listen_ports {
             // From the top, because UCX's `tcp` fills the range from the bottom.
             Some(range) => range.ports().rev().collect(),
@@ -231,7 +308,7 @@ impl UcxBuilder {
             let (listeners, port) = match side::listen(addresses, port) {
                 Ok(bound) => bound,
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => continue,
-                Err(error) => return Err(self.unavailable(&format!("cannot listen: {}", side::link_error(&error)))),
+                Err(error) => return Err(self.unavailable(&format!("cannot listen: {}", link_error(&error)))),
             };
             if self.addressing == Addressing::WorkerAddress {
                 return Ok((listeners, port));
@@ -239,7 +316,7 @@ impl UcxBuilder {
             // That was only to find the port, as UCX logs an error for each one that is taken.
             drop(listeners);
             match addresses.iter().try_for_each(|&ip| worker.listen(SocketAddr::new(ip, port))) {
-                Ok(()) => return Ok((Vec::new(), port)),
+                Ok(()) => return Ok((Listeners::default(), port)),
                 Err(Status::BUSY) => worker.stop_listening(),
                 Err(status) => return Err(self.unavailable(&format!("cannot listen: {status}"))),
             }
@@ -262,7 +339,7 @@ impl UcxBuilder {
             .push(self.interfaces.as_ref().map_or("automatic interfaces".into(), |it| format!("interfaces \"{it}\"")));
         settings.extend(self.devices.iter().map(|devices| format!("RDMA devices \"{devices}\"")));
         settings.extend(self.listen_ports.map(|ports| format!("listen ports {ports}")));
-        format!("UCX {} {what}; the settings are {}", crate::version(), settings.join(", "))
+        format!("UCX {} {what}; the settings are {}", version(), settings.join(", "))
     }
 }
 
@@ -278,10 +355,19 @@ fn join(items: impl Iterator<Item = String>, separator: &str) -> String {
     items.collect::<Vec<_>>().join(separator)
 }
 
-fn random() -> Result<u64, Error> {
-    getrandom::u64().map_err(no_randomness)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-pub fn no_randomness(error: getrandom::Error) -> Error {
-    Error::new(ErrorKind::Unavailable, Phase::Setup, format!("the system gives no random numbers: {error}"))
+    #[test]
+    fn ucx_is_told_the_number_of_peers_unless_the_user_has() {
+        let told = |builder: UcxBuilder| {
+            let builder = builder.interfaces(InterfaceFilter::loopback()).option("TLS", "tcp");
+            let options = builder.options_for(&builder.survey().unwrap());
+            builder.open(&options).unwrap();
+            options.into_iter().filter(|(name, _)| name == "NUM_EPS").map(|(_, value)| value).collect::<Vec<_>>()
+        };
+        assert_eq!(told(UcxTransport::builder().expected_peers(4096)), ["4096"]);
+        assert_eq!(told(UcxTransport::builder().expected_peers(4096).option("NUM_EPS", "8")), ["8"]);
+    }
 }

@@ -1,13 +1,9 @@
-//! This machine: which of its addresses may be used, and which process this is.
+//! Which of this machine's addresses may be used.
 
-use std::fs;
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
-use if_addrs::IfAddr;
-use wireup_core::transport::Process;
-use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase};
+use wireup_core::{Error, InterfaceFilter};
+use wireup_os::interfaces::{self, is_link_local, is_local_bridge, same_subnet};
 
 /// One address of an interface.
 #[derive(Clone, Debug)]
@@ -21,12 +17,7 @@ pub struct Interface {
 
 impl Interface {
     fn is_on_link(&self, other: IpAddr) -> bool {
-        let common = match (self.ip, other) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        common >= self.prefix.into()
+        same_subnet(self.ip, other, self.prefix)
     }
 }
 
@@ -35,27 +26,20 @@ pub struct Host(pub Vec<Interface>);
 
 impl Host {
     pub fn discover(filter: Option<&InterfaceFilter>) -> Result<Host, Error> {
-        let found = if_addrs::get_if_addrs().map_err(|error| {
-            Error::new(ErrorKind::Unavailable, Phase::Setup, format!("cannot list the network interfaces: {error}"))
-        })?;
         let automatic = filter.is_none_or(InterfaceFilter::is_exclusion);
-        let mut interfaces: Vec<Interface> = found
+        let mut interfaces: Vec<Interface> = interfaces::list()?
             .into_iter()
             .map(|found| {
-                let ip = found.ip();
+                let ip = found.ip;
                 let unused = match filter {
                     Some(filter) if !filter.allows(&found.name, ip) => {
                         Some(format!("not allowed by the interface setting \"{filter}\""))
                     }
-                    _ if !found.is_oper_up() && !ip.is_loopback() => Some("down".to_owned()),
-                    _ if found.is_link_local() && (automatic || ip.is_ipv6()) => Some("link-local".to_owned()),
+                    _ if !found.is_running() && !ip.is_loopback() => Some("down".to_owned()),
+                    _ if is_link_local(ip) && (automatic || ip.is_ipv6()) => Some("link-local".to_owned()),
                     _ => None,
                 };
-                let prefix = match &found.addr {
-                    IfAddr::V4(address) => address.prefixlen,
-                    IfAddr::V6(address) => address.prefixlen,
-                };
-                Interface { name: found.name, ip, prefix, unused }
+                Interface { name: found.name, ip, prefix: found.prefix, unused }
             })
             .collect();
         let leads_out = |interface: &Interface| {
@@ -106,29 +90,6 @@ impl Host {
         candidates.sort_by_key(|&ip| !near(ip));
         candidates
     }
-}
-
-/// Whether `name` is a bridge with nothing behind it but this host's own containers or guests, as `docker0` is.
-fn is_local_bridge(name: &str) -> bool {
-    let net = Path::new("/sys/class/net");
-    let Ok(ports) = fs::read_dir(net.join(name).join("brif")) else { return false };
-    // A card has a device; a bond or VLAN has something below it.
-    let leads_out = |port: fs::DirEntry| {
-        let entries = fs::read_dir(net.join(port.file_name())).into_iter().flatten().flatten();
-        entries
-            .map(|entry| entry.file_name())
-            .any(|name| name == "device" || name.as_encoded_bytes().starts_with(b"lower_"))
-    };
-    !ports.flatten().any(leads_out)
-}
-
-pub fn process() -> Process {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let mut identity = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone().into_bytes());
-    if let Ok(namespace) = fs::metadata("/proc/thread-self/ns/net") {
-        identity.extend(namespace.ino().to_le_bytes());
-    }
-    Process::new(&host, std::process::id(), &identity)
 }
 
 #[cfg(test)]

@@ -4,9 +4,11 @@
 compile_error!("wireup-ucx needs one of its features `ucx1-sys` and `system`");
 
 mod builder;
+mod fabric;
 mod ffi;
 mod frame;
 mod host;
+mod library;
 mod locator;
 mod order;
 mod resources;
@@ -15,16 +17,8 @@ mod side;
 mod table;
 mod transport;
 
-pub use builder::{Addressing, UcxBuilder};
+pub use builder::UcxBuilder;
+pub use library::version;
+pub use locator::Addressing;
 pub use resources::Resource;
 pub use transport::UcxTransport;
-
-/// The version of the UCX library that this process has loaded, which need not be the one it was built with.
-///
-/// ```
-/// assert!(wireup_ucx::version().starts_with("1."));
-/// ```
-pub fn version() -> String {
-    let (major, minor, release) = ffi::version();
-    format!("{major}.{minor}.{release}")
-}

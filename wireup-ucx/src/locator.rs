@@ -5,9 +5,18 @@ use std::net::{IpAddr, SocketAddr};
 
 use wireup_core::transport::MAX_LOCATOR_BYTES;
 
-use crate::Addressing;
-
 const VERSION: u8 = 1;
+
+/// How peers make their UCP endpoints to this transport. Both ends of a link must have the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Addressing {
+    /// From its worker address, which they fetch over a small TCP side channel.
+    #[default]
+    WorkerAddress,
+    /// By host and port, through a UCP listener and UCX's own connection manager.
+    HostAndPort,
+}
 
 /// Random bytes that only those who were given the locator know. The dialler shows one half and the listener the
 /// other, so that neither hands UCX an address from a stranger.

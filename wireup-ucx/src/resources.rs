@@ -30,6 +30,11 @@ impl Resource {
         matches!(&*self.transport, "posix" | "sysv" | "xpmem")
     }
 
+    /// Whether a message can arrive by it and wake nobody. EFA's `srd` has no events, and UCX chooses it regardless.
+    pub(crate) fn needs_polling(&self) -> bool {
+        self.used && self.transport == "srd"
+    }
+
     /// Whether messages can travel by it, and not only the payloads that they announce.
     pub(crate) fn carries_messages(&self) -> bool {
         self.used && (self.is_network() || self.is_shared_memory())
@@ -131,6 +136,19 @@ mod tests {
         assert_eq!(used(&host(&["lo"]), None, &all), ["lo", "memory"]);
         assert_eq!(used(&host(&["lo"]), Some(vec!["a:1"]), &all), ["lo", "a:1", "memory"]);
         assert_eq!(used(&host(&["lo"]), None, &["rc_verbs/a:1"]), ["a:1"]);
+    }
+
+    #[test]
+    fn an_efa_instance_is_polled_unless_its_devices_are_left_out() {
+        let all = ["tcp/ens5", "ud_verbs/rdmap16s27:1", "srd/rdmap16s27:1", "srd/rdmap32s27:1", "posix/memory"];
+        let text: String = all.iter().map(|name| format!("# resource 1 : md 1 dev 1 flags -- {name}\n")).collect();
+        let polled = |interface| {
+            let host = &host(&[interface]);
+            let policy = Policy { host, rdma_devices: None, devices_named: false, shared_memory_barred: false };
+            judge(&text, &policy).into_iter().filter(Resource::needs_polling).map(|it| it.device).collect::<Vec<_>>()
+        };
+        assert_eq!(polled("eth0"), ["rdmap16s27:1", "rdmap32s27:1"]);
+        assert_eq!(polled("lo"), [""; 0]);
     }
 
     #[test]

@@ -82,7 +82,11 @@ impl Routes {
         loop {
             // UCX counts an attempt that fails, too.
             peer.made += 1;
-            let endpoint = worker.connect_worker(&offer.address).map_err(|status| link_error(status, "connect"))?;
+            // SAFETY: `side` yields an offer only when it is whole, and from a process that holds the locator. Those are
+            // trusted to send their worker's address, as UCX's own ports let them write to this process anyway.
+            #[allow(unsafe_code)]
+            let endpoint = unsafe { worker.connect_worker(&offer.address) };
+            let endpoint = endpoint.map_err(|status| link_error(status, "connect"))?;
             if peer.made > generation {
                 peer.current = Some(endpoint);
                 self.routes.insert(endpoint, Route { shared_with: Some(offer.worker), ..Route::default() });

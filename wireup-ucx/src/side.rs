@@ -4,19 +4,18 @@
 //! carries nothing, and stays open because its end shows at once that the peer has gone. UCX takes 20 s to notice that
 //! over shared memory, or never does.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use mio::net::{TcpListener, TcpStream};
-use socket2::{Domain, Socket, Type};
 use wireup_core::transport::{LinkError, LinkErrorKind};
+use wireup_os::errors::link_error;
+use wireup_os::side::{self, Listeners};
 
 use crate::locator::take;
 
 const MAGIC: [u8; 4] = *b"WUCX";
 const VERSION: u8 = 1;
 const FIXED_BYTES: usize = 39;
-const BACKLOG: i32 = 4096;
 
 /// This end's worker address, for peers in its own network stack and for the rest.
 ///
@@ -99,15 +98,14 @@ impl Offer {
 }
 
 pub struct Channel {
-    pub stream: TcpStream,
-    unsent: Vec<u8>,
+    pub socket: side::Channel,
     received: Vec<u8>,
     sent: bool,
 }
 
 impl Channel {
-    pub fn new(stream: TcpStream) -> Channel {
-        Channel { stream, unsent: Vec::new(), received: Vec::new(), sent: false }
+    pub fn new(socket: side::Channel) -> Channel {
+        Channel { socket, received: Vec::new(), sent: false }
     }
 
     pub fn has_sent(&self) -> bool {
@@ -115,21 +113,13 @@ impl Channel {
     }
 
     pub fn send(&mut self, offer: &Offer) -> Result<(), LinkError> {
-        (self.unsent, self.sent) = (offer.encode(), true);
-        self.write()
+        self.sent = true;
+        self.socket.send(&offer.encode()).map_err(|error| link_error(&error))
     }
 
     /// Goes on sending.
     pub fn write(&mut self) -> Result<(), LinkError> {
-        while !self.unsent.is_empty() {
-            match self.stream.write(&self.unsent) {
-                Ok(len) => self.unsent = self.unsent.split_off(len),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(link_error(&error)),
-            }
-        }
-        Ok(())
+        self.socket.flush().map_err(|error| link_error(&error))
     }
 
     /// Reads towards the other end's offer, which must show `proof`.
@@ -155,51 +145,20 @@ impl Channel {
     }
 
     fn read(&mut self, into: &mut [u8]) -> Result<Option<usize>, LinkError> {
-        loop {
-            return match self.stream.read(into) {
-                Ok(0) => Err(LinkError::new(LinkErrorKind::Reset, "the peer closed the link")),
-                Ok(len) => Ok(Some(len)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => Err(link_error(&error)),
-            };
+        match self.socket.read(into).map_err(|error| link_error(&error))? {
+            Some(0) => Err(LinkError::new(LinkErrorKind::Reset, "the peer closed the link")),
+            len => Ok(len),
         }
     }
 }
 
 /// Listens on `port` of every address. With port 0 the system chooses one for the first, and the rest follow.
-pub fn listen(addresses: &[IpAddr], mut port: u16) -> io::Result<(Vec<TcpListener>, u16)> {
-    let mut listeners = Vec::new();
+pub fn listen(addresses: &[IpAddr], mut port: u16) -> io::Result<(Listeners, u16)> {
+    let mut listeners = Listeners::default();
     for &ip in addresses {
-        let address = SocketAddr::new(ip, port);
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        socket.set_reuse_address(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
-        let listener = TcpListener::from_std(socket.into());
-        port = listener.local_addr()?.port();
-        listeners.push(listener);
+        port = listeners.bind(SocketAddr::new(ip, port))?.port();
     }
     Ok((listeners, port))
-}
-
-pub fn link_error(error: &io::Error) -> LinkError {
-    let kind = match error.raw_os_error() {
-        Some(libc::ECONNREFUSED) => LinkErrorKind::Refused,
-        Some(libc::ECONNRESET | libc::ECONNABORTED | libc::EPIPE) => LinkErrorKind::Reset,
-        Some(libc::EMFILE) => return out_of_descriptors(),
-        Some(libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC) => LinkErrorKind::Exhausted,
-        _ => LinkErrorKind::Unreachable,
-    };
-    LinkError::new(kind, error.to_string())
-}
-
-fn out_of_descriptors() -> LinkError {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current.unwrap_or(u64::MAX);
-    let detail = format!(
-        "out of file descriptors: the limit is {limit}, and UCX needs about 3 for each peer; raise it with ulimit -n"
-    );
-    LinkError::new(LinkErrorKind::Exhausted, detail)
 }
 
 #[cfg(test)]

@@ -23,3 +23,15 @@ suite!(listener_tcp: loopback().option("TLS", "tcp").addressing(Addressing::Host
 suite!(listener_shared_memory: loopback().option("TLS", "sm,tcp").addressing(Addressing::HostAndPort));
 // `cargo xtask hw-test` runs this one, with `UCX_TLS` naming RDMA transports.
 suite!(environment: loopback());
+
+mod encrypted {
+    fn open() -> wireup_secure::Secure<wireup_ucx::UcxTransport> {
+        let below = super::loopback().option("TLS", "tcp").build().unwrap();
+        wireup_secure::Secure::new(below, &wireup_core::Secret::new("sixteen bytes or more")).unwrap()
+    }
+
+    wireup_sim::conformance_tests!(
+        #[ignore = "needs UCX, in a network namespace"]
+        open
+    );
+}

@@ -20,6 +20,10 @@ use common::{PATHS, PATIENCE, Peer, from_hex, open, role, tell, to_hex};
 use socket2::SockAddr;
 use wireup_core::{Address, Completion, Config, Endpoint, Tag};
 
+// The transport loads UCX for itself. This is for the calls that go round it.
+#[link(name = "ucp")]
+unsafe extern "C" {}
+
 const SENDERS: usize = 8;
 const SENDS: usize = 16;
 const HEADER_BYTES: usize = 32;

@@ -278,3 +278,28 @@ fn a_new_owner_of_the_port_refuses_dials_meant_for_the_old_one() {
         assert!(open().unwrap_err().message().contains("no free port"));
     }
 }
+
+#[test]
+#[ignore = "needs UCX and nftables, in a network namespace"]
+fn a_dial_tells_a_host_that_is_gone_from_a_process_that_does_not_poll() {
+    let interfaces = wireup_os::interfaces::list().unwrap();
+    assert!(interfaces.iter().all(|it| it.name == "lo"), "this changes the firewall: run it in a network namespace");
+    let nft = |rule: &str| assert!(std::process::Command::new("nft").arg(rule).status().unwrap().success());
+    let (mut a, mut b) = pair("tcp");
+    let address: std::net::SocketAddr = b.transport.describe(&b.locator()).parse().unwrap();
+    let port = address.port();
+    nft(&format!("table inet wireup {{ chain c {{ type filter hook input priority 0; tcp dport {port} drop; }}; }}"));
+    let ab = a.dial(&b.locator());
+    a.run_for(Duration::from_millis(300));
+    let unanswered = a.transport.host_answers(ab);
+    nft("delete table inet wireup");
+    assert_eq!(unanswered, Some(false));
+
+    let start = std::time::Instant::now();
+    while a.transport.host_answers(ab) != Some(true) {
+        assert!(start.elapsed() < common::PATIENCE, "the host never answered");
+        a.run_for(Duration::from_millis(50));
+    }
+    both_until(&mut a, &mut b, "the link", |a, _| a.log.connected.contains(&ab));
+    assert_eq!(a.transport.host_answers(ab), None);
+}

@@ -1,11 +1,13 @@
-//! The registered memory that has been handed to the application, found again by address.
+//! The registered memory that the application has, found again by address.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use wireup_core::{Buffer, Error};
+use bytes::Bytes;
+use wireup_core::{Buffer, Error, Payload};
 
-use crate::ffi::Allocation;
-use crate::locked::Use;
+use crate::ffi::{Allocation, Device};
+use crate::locked::{Charge, Use};
 use crate::rail::Rail;
 
 /// Smaller buffers only ever hold messages that are copied, so registering them would gain nothing.
@@ -18,6 +20,10 @@ pub(crate) struct Allocations {
     swept_len: usize,
 }
 
+fn charges(rails: &[Rail], len: usize) -> Option<Vec<(&Arc<Device>, Charge)>> {
+    rails.iter().map(|rail| Some((&rail.device, rail.allowance.charge(len, Use::Lasting)?))).collect()
+}
+
 impl Allocations {
     /// Memory that is registered with every rail if the allowance has room for that, and ordinary memory otherwise.
     pub(crate) fn allocate(&mut self, rails: &[Rail], len: usize) -> Result<Buffer, Error> {
@@ -28,10 +34,7 @@ impl Allocations {
         if self.by_start.len() >= 2 * self.swept_len {
             self.sweep();
         }
-        let register = || {
-            let charges = rails.iter().map(|rail| Some((&rail.device, rail.allowance.charge(len, Use::Lasting)?)));
-            Allocation::new(charges.collect::<Option<_>>()?, len).ok()
-        };
+        let register = || Allocation::new(charges(rails, len)?, len).ok();
         let registered = register().or_else(|| {
             self.sweep();
             register()
@@ -39,6 +42,19 @@ impl Allocations {
         let Some((allocation, buffer)) = registered else { return Buffer::try_zeroed(len) };
         self.by_start.insert(allocation.start(), allocation);
         Ok(buffer)
+    }
+
+    /// Registers the caller's memory with every rail, if the allowance has room for that.
+    pub(crate) fn register(&mut self, rails: &[Rail], memory: &Payload) {
+        if !memory.is_empty() && self.containing(memory).is_none() {
+            // An owner is never unique, so no sweep takes it for unused.
+            let register = |charges| Allocation::of(charges, memory, Bytes::from_owner(memory.clone())).ok();
+            self.by_start.extend(charges(rails, memory.len()).and_then(register).map(|it| (it.start(), it)));
+        }
+    }
+
+    pub(crate) fn deregister(&mut self, memory: &[u8]) {
+        self.by_start.remove(&memory.as_ptr().addr());
     }
 
     pub(crate) fn containing(&self, bytes: &[u8]) -> Option<&Allocation> {

@@ -1,16 +1,22 @@
 //! Opening the ports and the side channel's listeners.
 
-use wireup_core::transport::{LinkErrorKind, Nic, TransportInfo};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use wireup_core::transport::{LinkErrorKind, TransportInfo};
 use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase, PortRange};
+use wireup_os::rdma::{Gid, Tuning};
 
 use crate::choice::DeviceList;
 use crate::ffi::SLOT_BYTES;
+use crate::host;
 use crate::link::MAX_BULK_BYTES;
+use crate::ports::{Policy, Port};
 use crate::rail::Rail;
-use crate::side::{self, Door};
-use crate::survey::{self, Found, Port};
+use crate::side::Acceptor;
+use crate::survey::{self, Found};
+use crate::transport::VerbsTransport;
 use crate::wire::Locator;
-use crate::{VerbsTransport, host};
 
 /// Settings for a [`VerbsTransport`]. With none, every active port is a rail.
 #[derive(Clone, Debug, Default)]
@@ -20,10 +26,18 @@ pub struct VerbsBuilder {
     interfaces: Option<InterfaceFilter>,
     listen_ports: Option<PortRange>,
     memory_windows: Option<bool>,
+    tuning: Tuning,
 }
 
 fn error(kind: ErrorKind, message: impl AsRef<str>) -> Error {
     Error::new(kind, Phase::Setup, message)
+}
+
+impl VerbsTransport {
+    /// Starts with no settings.
+    pub fn builder() -> VerbsBuilder {
+        VerbsBuilder::default()
+    }
 }
 
 impl VerbsBuilder {
@@ -53,6 +67,61 @@ impl VerbsBuilder {
         self
     }
 
+    /// The traffic class of RDMA packets: the DSCP times four, plus the ECN bits.
+    pub fn traffic_class(mut self, class: u8) -> VerbsBuilder {
+        self.tuning.traffic_class = Some(class);
+        self
+    }
+
+    /// InfiniBand's service level, up to 15, or RoCE's Ethernet priority, up to 7.
+    pub fn service_level(mut self, level: u8) -> VerbsBuilder {
+        self.tuning.service_level = Some(level);
+        self
+    }
+
+    /// The InfiniBand partition: a P_Key such as `0x8001`, and not its index.
+    pub fn partition_key(mut self, key: u16) -> VerbsBuilder {
+        self.tuning.partition_key = Some(key);
+        self
+    }
+
+    /// Has RoCE ports use the GID at this index.
+    pub fn gid_index(mut self, index: u8) -> VerbsBuilder {
+        self.tuning.gid = Some(Gid::Index(index));
+        self
+    }
+
+    /// Has RoCE ports use a GID within this subnet.
+    pub fn gid_subnet(mut self, address: IpAddr, prefix: u8) -> VerbsBuilder {
+        self.tuning.gid = Some(Gid::Within(address, prefix));
+        self
+    }
+
+    /// About how long an RDMA device resends a packet before it gives a link up.
+    pub fn retry_time(mut self, time: Duration) -> VerbsBuilder {
+        self.tuning.retry_time = Some(time);
+        self
+    }
+
+    /// Whether an RDMA device may reorder its writes to memory, for speed.
+    pub fn relaxed_ordering(mut self, enabled: bool) -> VerbsBuilder {
+        self.tuning.relaxed_ordering = Some(enabled);
+        self
+    }
+
+    /// All of the fabric's settings at once, with NCCL's hints. It is no part of the public API.
+    #[doc(hidden)]
+    pub fn tuning(mut self, tuning: Tuning) -> VerbsBuilder {
+        self.tuning = tuning;
+        self
+    }
+
+    fn policy<'a>(&'a self, addresses: &'a [host::Address]) -> Result<Policy<'a>, Error> {
+        self.tuning.check()?;
+        let (filter, devices_named) = (self.interfaces.as_ref(), self.devices.is_some());
+        Ok(Policy { addresses, filter, tuning: &self.tuning, devices_named })
+    }
+
     /// Lists the RDMA ports, and which of them these settings would use.
     ///
     /// ```
@@ -63,10 +132,11 @@ impl VerbsBuilder {
     /// ```
     ///
     /// # Errors
-    /// If the devices are malformed, or the machine has no RDMA device at all. The message says what to check.
+    /// If a setting is malformed, or the machine has no libibverbs or no RDMA device at all. The message says what
+    /// to check.
     pub fn survey(&self) -> Result<Vec<Port>, Error> {
         let list: Option<DeviceList> = self.devices.as_deref().map(str::parse).transpose()?;
-        let found = survey::find(list.as_ref(), self.interfaces.as_ref(), &host::addresses()?)?;
+        let found = survey::find(list.as_ref(), self.policy(&host::addresses()?)?)?;
         Ok(found.into_iter().map(|found| found.port).collect())
     }
 
@@ -78,21 +148,23 @@ impl VerbsBuilder {
     pub fn build(self) -> Result<VerbsTransport, Error> {
         let list: Option<DeviceList> = self.devices.as_deref().map(str::parse).transpose()?;
         let addresses = host::addresses()?;
-        let found = survey::find(list.as_ref(), self.interfaces.as_ref(), &addresses)?;
+        let policy = self.policy(&addresses)?;
+        let found = survey::find(list.as_ref(), policy)?;
         check_choice(&found, list.as_ref())?;
 
-        let process = host::process();
-        let token = getrandom::u64().map_err(|why| error(ErrorKind::Unavailable, format!("no randomness: {why}")))?;
-        let (mut rails, mut nics, mut door) = (Vec::new(), Vec::new(), Door::default());
+        let process = wireup_os::host::process();
+        let token = wireup_os::random::number()?;
+        let (mut rails, mut nics, mut acceptor) = (Vec::new(), Vec::new(), Acceptor::default());
         for (name, port) in found.into_iter().filter_map(|found| Some((found.port.name, found.usable?))) {
-            let (gid, fabric, ip) = (port.entry.gid, port.entry.fabric, port.entry.gid.to_canonical());
-            let known = addresses.iter().find(|address| address.ip == ip).map(|address| address.prefix);
-            let subnet = (ip, known.unwrap_or(if ip.is_ipv4() { 24 } else { 64 }));
+            let (gid, fabric, mut nic) = (port.entry.gid, port.entry.fabric, policy.nic(&name, &port.entry));
+            let subnet = nic.subnet.unwrap_or((gid.into(), 64));
             let (network, index) = (process.network as u32, rails.len() as u8);
             let mut locator = Locator { token, network, port: index, fabric, gid, name, addresses: Vec::new() };
-            self.listen(&mut locator, &addresses, &mut door)?;
-            nics.push(Nic::new(&locator.name, Some(subnet), locator.encode()));
-            rails.push(Rail::open(locator.name, port, subnet, self.memory_windows).map_err(|why| match why.kind {
+            self.listen(&mut locator, &addresses, &mut acceptor)?;
+            nic.locator = locator.encode();
+            nics.push(nic);
+            let rail = Rail::open(locator.name, port, subnet, self.memory_windows, &self.tuning);
+            rails.push(rail.map_err(|why| match why.kind {
                 LinkErrorKind::Exhausted => error(ErrorKind::Exhausted, why.detail),
                 _ => error(ErrorKind::Unavailable, why.detail),
             })?);
@@ -103,24 +175,21 @@ impl VerbsBuilder {
         info.capabilities.max_packet_bytes = SLOT_BYTES;
         info.capabilities.max_bulk_bytes = MAX_BULK_BYTES;
         info.capabilities.local_bypass = false;
+        // A device that will not release memory is broken, and no copy would make it safe to go on with.
+        info.capabilities.returns_memory = true;
         let own = addresses.iter().map(|address| address.ip).collect();
-        VerbsTransport::new(info, token, rails, door, own)
+        VerbsTransport::new(info, token, rails, acceptor, own)
             .map_err(|why| error(ErrorKind::Unavailable, format!("cannot watch the RDMA devices: {why}")))
     }
 
     /// Gives `locator` as many addresses as it has room for. Ports share the listener of an address.
-    fn listen(&self, locator: &mut Locator, all: &[host::Address], door: &mut Door) -> Result<(), Error> {
+    fn listen(&self, locator: &mut Locator, all: &[host::Address], acceptor: &mut Acceptor) -> Result<(), Error> {
         let mut problem = None;
         for ip in host::side_addresses(all, locator.gid.to_canonical(), self.interfaces.as_ref()) {
             if !locator.has_room_for(ip) {
                 continue;
             }
-            let existing = door.listeners.iter().flat_map(|listener| listener.local_addr()).find(|at| at.ip() == ip);
-            let listening = existing.map(Ok).unwrap_or_else(|| {
-                let listener = side::listen(ip, self.listen_ports)?;
-                listener.local_addr().inspect(|_| door.listeners.push(listener))
-            });
-            match listening {
+            match acceptor.listen(ip, self.listen_ports) {
                 Ok(address) => locator.addresses.push(address),
                 Err(why) => problem = problem.or(Some((ip, why))),
             }

@@ -1,14 +1,9 @@
-//! This machine's identity and IP addresses.
+//! This machine's IP addresses, and which of them the side channel uses.
 
-use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::net::{IpAddr, SocketAddr};
 
-use if_addrs::IfAddr;
-use wireup_core::transport::Process;
-use wireup_core::{Error, ErrorKind, InterfaceFilter, Phase};
-
-use crate::choice::is_link_local;
+use wireup_core::{Error, InterfaceFilter};
+use wireup_os::interfaces::{self, is_link_local};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Address {
@@ -22,29 +17,15 @@ pub(crate) struct Address {
 }
 
 pub(crate) fn addresses() -> Result<Vec<Address>, Error> {
-    let address = |interface: if_addrs::Interface| Address {
-        interface_index: interface.index.unwrap_or(0),
-        ip: interface.ip(),
-        prefix: match &interface.addr {
-            IfAddr::V4(address) => address.prefixlen,
-            IfAddr::V6(address) => address.prefixlen,
-        },
-        up: interface.is_oper_up() || interface.is_loopback(),
-        physical: Path::new("/sys/class/net").join(&interface.name).join("device").exists(),
-        interface: interface.name,
+    let address = |found: interfaces::Address| Address {
+        interface_index: interfaces::index(&found.name),
+        ip: found.ip,
+        prefix: found.prefix,
+        up: found.is_running() || found.ip.is_loopback(),
+        physical: interfaces::is_physical(&found.name),
+        interface: found.name,
     };
-    let interfaces = if_addrs::get_if_addrs().map_err(|error| {
-        Error::new(ErrorKind::Unavailable, Phase::Setup, format!("cannot list interfaces: {error}"))
-    })?;
-    Ok(interfaces.into_iter().map(address).collect())
-}
-
-pub(crate) fn process() -> Process {
-    let mut network = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    if let Ok(namespace) = std::fs::metadata("/proc/thread-self/ns/net") {
-        network.extend(namespace.ino().to_le_bytes());
-    }
-    Process::new(&rustix::system::uname().nodename().to_string_lossy(), std::process::id(), &network)
+    Ok(interfaces::list()?.into_iter().map(address).collect())
 }
 
 /// Where the side channel of the port with the GID `gid` should listen, best first.
@@ -67,6 +48,20 @@ pub(crate) fn side_addresses(all: &[Address], gid: IpAddr, filter: Option<&Inter
     }
     usable.sort_by_key(|address| (is_link_local(address.ip), !address.physical, address.ip.is_ipv6()));
     usable.iter().map(|address| address.ip).collect()
+}
+
+/// The address to dial a side channel from, where the kernel's choice may not do.
+///
+/// Between two RoCE ports' own addresses it takes the path of the queue pair. Where each NIC has a /31 and a routing
+/// table of its own, only a socket with that source finds the route.
+pub(crate) fn side_source(
+    to: &[SocketAddr],
+    their_gid: IpAddr,
+    our_gid: IpAddr,
+    listens_there: bool,
+) -> Option<IpAddr> {
+    let is_their_port = matches!(to, [only] if only.ip() == their_gid);
+    (is_their_port && listens_there && our_gid.is_ipv4() == their_gid.is_ipv4()).then_some(our_gid)
 }
 
 #[cfg(test)]

@@ -20,14 +20,21 @@ mod choice;
 mod credits;
 mod ffi;
 mod host;
+#[cfg(test)]
+mod key_tests;
 mod link;
 mod locked;
+#[cfg(test)]
+mod machine_tests;
+mod partition;
+mod ports;
 mod rail;
+mod service;
 mod side;
 mod survey;
 mod transport;
 mod wire;
 
 pub use builder::VerbsBuilder;
-pub use survey::Port;
+pub use ports::Port;
 pub use transport::VerbsTransport;

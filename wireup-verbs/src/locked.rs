@@ -3,6 +3,7 @@
 //! Links must have their slots; everything else only makes things faster, and leaves room for more links.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::process::{Resource, getrlimit};
@@ -40,10 +41,16 @@ fn limit_bytes() -> Option<usize> {
     getrlimit(Resource::Memlock).current.and_then(|bytes| bytes.try_into().ok())
 }
 
+/// The kernel asks for `CAP_IPC_LOCK` in the first user namespace. Root in a rootless container has it only in its own.
+fn is_exempt() -> bool {
+    const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && std::fs::metadata("/proc/self/ns/user").is_ok_and(|namespace| namespace.ino() == FIRST_USER_NAMESPACE)
+}
+
 impl Allowance {
     pub(crate) fn of_this_process() -> Allowance {
-        let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-        Allowance { limit_bytes: limit_bytes().filter(|_| !exempt).unwrap_or(usize::MAX) }
+        Allowance { limit_bytes: limit_bytes().filter(|_| !is_exempt()).unwrap_or(usize::MAX) }
     }
 
     pub(crate) fn charge(self, len: usize, purpose: Use) -> Option<Charge> {
@@ -84,6 +91,20 @@ pub(crate) fn explain_shortage(more_bytes: usize, link_bytes: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[ignore = "needs user namespaces"]
+    fn root_in_a_user_namespace_is_held_to_the_limit() {
+        if std::env::var_os("WIREUP_TEST_INSIDE").is_some() {
+            assert!(capabilities(None).unwrap().effective.contains(CapabilitySet::IPC_LOCK));
+            return assert_eq!(Allowance::of_this_process().limit_bytes, 64 << 10);
+        }
+        let mut inside = std::process::Command::new("prlimit");
+        inside.args(["--memlock=65536", "unshare", "--map-root-user"]).arg(std::env::current_exe().unwrap());
+        let output =
+            inside.args(["--ignored", "root_in_a_user_namespace"]).env("WIREUP_TEST_INSIDE", "1").output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
 
     #[test]
     fn optional_uses_leave_room_for_links() {

@@ -5,11 +5,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use wireup_core::transport::{LinkError, LinkErrorKind};
+use wireup_os::rdma::Tuning;
 
-use crate::choice::{End, GidEntry, label};
+use crate::choice::{End, Fabric, GidEntry, label};
 use crate::credits::FIRST_WINDOW;
 use crate::ffi::{Channel, Completion, CompletionQueue, Device, RECEIVE_DEPTH, SEND_DEPTH, SLOT_BYTES, Slot};
 use crate::locked::{self, Allowance, Use};
+use crate::partition::{self, Key};
+use crate::service::Service;
 use crate::survey::Usable;
 
 /// What a link cannot do without: its first receives, and one slot to send from.
@@ -42,6 +45,12 @@ pub(crate) struct Rail {
     pub(crate) allowance: Allowance,
     /// Cleared if the device turns out to refuse the memory windows that it offers.
     pub(crate) use_windows: bool,
+    pub(crate) service: Service,
+    /// The P_Keys that links may use, best first. RoCE has none.
+    pub(crate) keys: Vec<Key>,
+    /// The device or a completion queue has failed for good, so the port has to be [opened anew](Rail::reopen).
+    pub(crate) broken: bool,
+    tuning: Tuning,
     queues: Vec<Queue>,
     free: Vec<Slot>,
     extra_slots: usize,
@@ -53,6 +62,7 @@ impl Rail {
         port: Usable,
         subnet: (IpAddr, u8),
         windows: Option<bool>,
+        tuning: &Tuning,
     ) -> Result<Rail, LinkError> {
         let Usable { device, number, entry } = port;
         let channel = Channel::new(&device).map_err(|error| failure(&name, "create a completion channel", &error))?;
@@ -65,14 +75,40 @@ impl Rail {
             subnet,
             channel,
             allowance: Allowance::of_this_process(),
+            service: Service::new(entry.fabric, tuning),
+            keys: Vec::new(),
+            broken: false,
+            tuning: tuning.clone(),
             queues: Vec::new(),
             free: Vec::new(),
             extra_slots: 0,
         };
+        rail.read_keys();
         // A limit too low for one link is better found now than at the first dial.
         rail.grow_for_link()?;
         rail.add_queue()?;
         Ok(rail)
+    }
+
+    /// The same port on a new context. The kernel ends the old one for good when a device is reset or removed.
+    pub(crate) fn reopen(&self) -> Result<Rail, LinkError> {
+        let listed = Device::list(|name| name == self.device.name, self.device.relaxes_ordering);
+        let opened = listed.map(|devices| devices.into_iter().find_map(|(_, device)| device));
+        let device = opened.and_then(|device| device.unwrap_or(Err(io::Error::from_raw_os_error(libc::ENODEV))));
+        let device = device.map_err(|error| failure(&self.name, "be opened again after it failed", &error))?;
+        let port = Usable { device, number: self.number, entry: self.entry };
+        Rail::open(self.name.clone(), port, self.subnet, Some(self.use_windows), &self.tuning)
+    }
+
+    pub(crate) fn read_keys(&mut self) {
+        if self.entry.fabric == Fabric::InfiniBand {
+            self.keys = partition::usable(&self.device.partition_keys(self.number), &self.tuning);
+        }
+    }
+
+    /// The index in the port's table of one of [`keys`](Rail::keys). RoCE's only key is at 0.
+    pub(crate) fn key_index(&self, key: Option<u16>) -> u16 {
+        self.keys.iter().find(|it| Some(it.key) == key).map_or(0, |it| it.index)
     }
 
     pub(crate) fn label(&self) -> String {
@@ -98,6 +134,7 @@ impl Rail {
             mtu_bytes: facts.mtu_bytes,
             queue_pair: 0,
             psn: 0,
+            keys: self.keys.iter().map(|it| it.key).collect(),
         })
     }
 
@@ -194,7 +231,9 @@ pub(crate) fn failure(device: &str, action: &str, error: &io::Error) -> LinkErro
     if locked::is_shortage(error) {
         let why = locked::explain_shortage(CHUNK_SLOTS * SLOT_BYTES, LINK_SLOTS * SLOT_BYTES);
         LinkError::new(LinkErrorKind::Exhausted, format!("{what}; {why}"))
+    } else if let Some(why) = wireup_os::errors::descriptor_shortage(error) {
+        LinkError::new(LinkErrorKind::Exhausted, format!("{what}; {why}"))
     } else {
-        crate::side::socket_error(error, what)
+        LinkError::new(LinkErrorKind::Unreachable, what)
     }
 }

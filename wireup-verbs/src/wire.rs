@@ -9,6 +9,7 @@ use wireup_core::printable;
 use wireup_core::transport::MAX_LOCATOR_BYTES;
 
 use crate::choice::{End, Fabric};
+use crate::partition::MAX_KEYS;
 
 /// Covers all three formats.
 const VERSION: u8 = 1;
@@ -117,6 +118,8 @@ fn put_end(out: &mut Vec<u8>, end: &End) {
     out.put_u32(end.queue_pair);
     out.put_u32(end.psn);
     put_text(out, &end.name, 80);
+    out.put_u8(end.keys.len() as u8);
+    end.keys.iter().for_each(|&key| out.put_u16(key));
 }
 
 fn get_end(mut bytes: &[u8]) -> Option<End> {
@@ -130,6 +133,10 @@ fn get_end(mut bytes: &[u8]) -> Option<End> {
         queue_pair: bytes.try_get_u32().ok().filter(fits_24_bits)?,
         psn: bytes.try_get_u32().ok().filter(fits_24_bits)?,
         name: get_text(&mut bytes)?,
+        keys: {
+            let count = bytes.try_get_u8().ok().filter(|&count| usize::from(count) <= MAX_KEYS)?;
+            (0..count).map(|_| bytes.try_get_u16().ok()).collect::<Option<_>>()?
+        },
     })
 }
 
@@ -177,7 +184,7 @@ impl Greeting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Packet = 0,
-    /// Empty: only its header counts.
+    /// Only its header counts.
     Credit = 1,
     /// An [`Offer`].
     Offer = 2,
@@ -185,7 +192,7 @@ pub(crate) enum Kind {
     Grant = 3,
     /// The next bytes of the oldest bulk.
     Fragment = 4,
-    /// The oldest bulk has been written. An empty message that invalidates a window, and has no header, says the same.
+    /// The oldest bulk has been written. A message that invalidates a window, and has no header, says the same.
     Written = 5,
     /// Nothing follows.
     Goodbye = 6,
@@ -296,7 +303,17 @@ mod tests {
 
     fn request() -> Greeting {
         let Locator { name, fabric, gid, .. } = locator();
-        let end = End { name, fabric, gid, lid: 3, needs_global_route: false, mtu_bytes: 1024, queue_pair: 4, psn: 5 };
+        let end = End {
+            name,
+            fabric,
+            gid,
+            lid: 3,
+            needs_global_route: false,
+            mtu_bytes: 1024,
+            queue_pair: 4,
+            psn: 5,
+            keys: vec![0x8001],
+        };
         Greeting::Request { token: 7, port: 1, end }
     }
 
@@ -306,7 +323,7 @@ mod tests {
         assert_eq!(hex(&locator().encode()), format!("010102000000000000000700000009{gid}027278040a0000010102"));
         assert_eq!(
             hex(&request().encode()).trim_end_matches('0'),
-            format!("776972657570524301010100000000000000070200{gid}0003000004000000000400000005027278")
+            format!("776972657570524301010100000000000000070200{gid}0003000004000000000400000005027278018001")
         );
         assert_eq!(Header { kind: Kind::Grant, credits: 5, starved: true }.encode(), 0x0001_0503);
         assert_eq!(hex(&Offer { label: 1, len: 2, pushed: true }.encode()), "00000000000000010000000201");
@@ -321,6 +338,14 @@ mod tests {
             locator.addresses.push(address);
         }
         assert_eq!(Locator::decode(&locator.encode()).unwrap().addresses, [address]);
+    }
+
+    #[test]
+    fn the_longest_name_leaves_room_for_every_partition_key() {
+        let Greeting::Request { end, .. } = request() else { unreachable!() };
+        let end = End { name: "n".repeat(80), keys: vec![0xffff; MAX_KEYS], ..end };
+        let request = Greeting::Request { token: 7, port: 1, end };
+        assert_eq!(Greeting::decode(&request.encode()), Ok(request));
     }
 
     #[test]

@@ -15,3 +15,10 @@ wireup_sim::conformance_tests!(
     #[ignore = "needs an RDMA device"]
     open
 );
+
+mod encrypted {
+    wireup_sim::conformance_tests!(
+        #[ignore = "needs an RDMA device"]
+        || wireup_secure::Secure::new(super::open(), &wireup_core::Secret::new("sixteen bytes or more")).unwrap()
+    );
+}

@@ -1,6 +1,9 @@
-// The four workloads of docs/performance.md on Gloo over loopback TCP. Forks its own ranks.
+// The workloads of docs/performance.md on Gloo over loopback TCP. Forks its own ranks.
 // usage: gloo_peer RANKS WORKLOAD [BYTES [STEPS]]
+#include <gloo/allreduce.h>
+#include <gloo/alltoall.h>
 #include <gloo/barrier.h>
+#include <gloo/math.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/tcp/device.h>
@@ -69,6 +72,22 @@ bool run(const Context& context, const std::string& workload, int bytes, int ste
   } else if (workload == "barrier") {
     double step = secondsPerStep(steps, [&] { barrier(context); });
     if (rank == 0) printf("barrier %.2f us\n", step * 1e6);
+  } else if (workload == "allreduce") {
+    std::vector<float> input(bytes / sizeof(float), 1), sums(input.size());
+    gloo::AllreduceOptions options(context);
+    options.setInput(input.data(), input.size());
+    options.setOutput(sums.data(), sums.size());
+    options.setReduceFunction(static_cast<void (*)(void*, const void*, const void*, size_t)>(gloo::sum<float>));
+    double step = secondsPerStep(steps, [&] { gloo::allreduce(options); });
+    if (sums.at(0) != context->size) return false;
+    if (rank == 0) printf("allreduce %.2f us\n", step * 1e6);
+  } else if (workload == "alltoall") {
+    std::vector<char> dealt(bytes / context->size * context->size);
+    gloo::AlltoallOptions options(context);
+    options.setInput(data.data(), dealt.size());
+    options.setOutput(dealt.data(), dealt.size());
+    double step = secondsPerStep(steps, [&] { gloo::alltoall(options); });
+    if (rank == 0) printf("alltoall %.2f us\n", step * 1e6);
   } else {
     return false;
   }

@@ -1,4 +1,4 @@
-/* The four workloads of docs/performance.md on MPI. Rank 0 prints one "name value unit" line. */
+/* The workloads of docs/performance.md on MPI. Rank 0 prints one "name value unit" line. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -45,9 +45,21 @@ static void barrier(char *buffer, int bytes) {
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
+static void *result;
+
+static void allreduce(char *buffer, int bytes) {
+    MPI_Allreduce(buffer, result, bytes / (int)sizeof(float), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}
+
+static void alltoall(char *buffer, int bytes) {
+    MPI_Alltoall(buffer, bytes / size, MPI_BYTE, result, bytes / size, MPI_BYTE, MPI_COMM_WORLD);
+}
+
 static double seconds_per_step(void (*step)(char *, int), int bytes, int steps) {
     char *buffer = malloc(bytes + 1);
     memset(buffer, 1, bytes + 1);
+    result = calloc(bytes + 1, 1);
+    for (int i = 0; step == allreduce && i < bytes / (int)sizeof(float); i++) ((float *)buffer)[i] = 1;
     for (int i = 0; i < WARMUP; i++) step(buffer, bytes);
     double start = MPI_Wtime();
     for (int i = 0; i < steps; i++) step(buffer, bytes);
@@ -65,13 +77,20 @@ int main(int argc, char **argv) {
         mesh();
     } else if (!strcmp(workload, "latency")) {
         double step = seconds_per_step(pingpong, bytes, steps);
-        if (rank == 0) printf("latency %.2f us\n", step / 2 * 1e6);
+        if (rank == 0) printf("latency %.3f us\n", step / 2 * 1e6);
     } else if (!strcmp(workload, "stream")) {
         double step = seconds_per_step(window, bytes, steps);
         if (rank == 0) printf("stream %.0f msg/s\n", WINDOW / step);
     } else if (!strcmp(workload, "barrier")) {
         double step = seconds_per_step(barrier, 0, steps);
-        if (rank == 0) printf("barrier %.2f us\n", step * 1e6);
+        if (rank == 0) printf("barrier %.3f us\n", step * 1e6);
+    } else if (!strcmp(workload, "allreduce")) {
+        double step = seconds_per_step(allreduce, bytes, steps);
+        if (*(float *)result != size) MPI_Abort(MPI_COMM_WORLD, 1);
+        if (rank == 0) printf("allreduce %.3f us\n", step * 1e6);
+    } else if (!strcmp(workload, "alltoall")) {
+        double step = seconds_per_step(alltoall, bytes, steps);
+        if (rank == 0) printf("alltoall %.3f us\n", step * 1e6);
     } else {
         MPI_Abort(MPI_COMM_WORLD, 2);
     }

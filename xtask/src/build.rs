@@ -16,6 +16,8 @@ pub struct Executable {
     pub name: String,
     pub kind: Kind,
     pub path: PathBuf,
+    /// Where its package is.
+    pub folder: PathBuf,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,8 +77,10 @@ fn executable(message: &Value) -> Option<Executable> {
         "example" => Kind::Example,
         _ => Kind::Bin,
     };
+    let folder = Path::new(message["manifest_path"].as_str()?).parent()?;
     Some(Executable {
-        package: Path::new(message["manifest_path"].as_str()?).parent()?.file_name()?.to_str()?.to_owned(),
+        folder: folder.into(),
+        package: folder.file_name()?.to_str()?.to_owned(),
         name: message["target"]["name"].as_str()?.to_owned(),
         kind,
         path: message["executable"].as_str()?.into(),

@@ -2,6 +2,7 @@
 
 mod measure;
 mod plan;
+mod setup;
 
 use std::path::Path;
 use std::process::{Command, ExitStatus};
@@ -10,53 +11,11 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 
 use self::plan::Step;
+pub use self::setup::Args;
+use self::setup::{Place, Transport, devices};
 use crate::build::{self, Artifacts};
 use crate::report::{Report, all};
 use crate::{debian, shell};
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-enum Transport {
-    #[default]
-    Verbs,
-    Ucx,
-}
-
-#[derive(Default, clap::Args)]
-pub struct Args {
-    /// What to test.
-    #[arg(long, value_enum, default_value_t)]
-    transport: Transport,
-    /// Use only this RDMA device, written `NAME[:PORT]`.
-    #[arg(long, value_name = "NAME")]
-    device: Option<String>,
-    /// Also run jobs across machines, started by this command, such as "srun -N2 -n2". They must share this checkout.
-    #[arg(long, value_name = "COMMAND")]
-    launcher: Option<String>,
-    /// Use the Soft-RoCE guest even if this machine has devices, or a launcher is given.
-    #[arg(long)]
-    guest: bool,
-    /// Also run the tests that take minutes in the guest.
-    #[arg(long)]
-    slow: bool,
-    /// Run only the steps whose names contain this.
-    #[arg(long, value_name = "TEXT")]
-    only: Option<String>,
-    /// Test nothing, and compare a release build with ib_send_lat and ib_write_bw on this machine or in the guest.
-    #[arg(long, conflicts_with_all = ["transport", "launcher", "slow", "only"])]
-    measure: bool,
-    /// How this program tells its copy in the guest what to run.
-    #[arg(long, hide = true)]
-    inside: Option<String>,
-}
-
-/// Where the steps run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
-    Here,
-    Guest,
-    /// This machine has no device, as a login node may not, but the launcher's machines do.
-    LauncherOnly,
-}
 
 pub fn run(args: &Args) -> Result<()> {
     match (&args.inside, args.measure) {
@@ -85,7 +44,10 @@ pub fn run(args: &Args) -> Result<()> {
         };
     }
     let built = build::artifacts(&mut shell::cargo(match args.transport {
-        Transport::Verbs => "test --no-run -p wireup-verbs -p wireup-group -p wireup-cli --features wireup-cli/verbs",
+        Transport::Verbs => {
+            "test --no-run -p wireup-verbs -p wireup-group -p wireup-agent -p wireup-cli \
+             --features wireup-cli/verbs,wireup-agent/verbs"
+        }
         Transport::Ucx => {
             "test --no-run -p wireup-ucx -p wireup-group -p wireup-cli --no-default-features \
              --features wireup-cli/ucx-system"
@@ -114,16 +76,6 @@ pub fn ci() -> Result<()> {
     })
 }
 
-/// The names of the devices that programs can open.
-fn devices() -> Vec<String> {
-    let nodes = shell::files_in(Path::new("/sys/class/infiniband_verbs")).unwrap_or_default();
-    let present = |node: &&std::path::PathBuf| {
-        node.file_name().is_some_and(|name| Path::new("/dev/infiniband").join(name).exists())
-    };
-    let name = |node: &std::path::PathBuf| Some(std::fs::read_to_string(node.join("ibdev")).ok()?.trim().to_owned());
-    nodes.iter().filter(present).filter_map(name).collect()
-}
-
 fn steps_in_guest(steps: &[Step]) -> Result<()> {
     in_guest(&["--inside", &serde_json::to_string(steps)?])
 }
@@ -143,7 +95,7 @@ fn guest(args: &[&str]) -> Result<Command> {
     ensure!(missing.is_empty(), "the guest needs these packages: {}", missing.join(" "));
     let mut guest = shell::command(shell::script("rxe-vm"));
     // A backtrace takes seconds to print under emulation.
-    guest.env("RXE_VM_MEM", "2048").env("RXE_VM_TIMEOUT", "1800").env("RUST_BACKTRACE", "0");
+    guest.env("RXE_VM_MEM", "2048").env("RXE_VM_TIMEOUT", "2400").env("RUST_BACKTRACE", "0");
     if !args.contains(&"--measure") {
         guest.env("RXE_VM_STEADY", "1");
     }

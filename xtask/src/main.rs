@@ -1,10 +1,15 @@
 //! Development tasks of the wireup workspace: `cargo xtask --help`.
 
 mod bench;
+mod bindings;
 mod build;
+mod chaos;
 mod conda;
 mod debian;
+mod dist;
 mod hw_test;
+mod outside;
+mod python;
 mod report;
 mod shell;
 mod sim;
@@ -28,10 +33,16 @@ enum Task {
     HwTest(hw_test::Args),
     /// Runs whole groups on a virtual network: small ones under faults, or one very large one.
     Simulate(simulate::Args),
-    /// Model-checks the protocol, and shows that each of the five races is caught when it is put back.
+    /// Model-checks the protocol, and shows that each known race is caught when it is put back.
     Verify(sim::Args),
     /// Measures wireup beside MPI, Gloo and bare sockets.
     Bench(bench::Args),
+    /// Measures the PyTorch backend beside Gloo, and the Python module beside Rust.
+    BenchPython(python::BenchArgs),
+    /// Builds an archive, a Debian package and a wheel for glibc 2.28, in target/dist.
+    Dist(dist::Args),
+    /// Runs real jobs through kills, stops, resets and shortages, and verifies every byte and every blame.
+    Chaos(chaos::Args),
     /// Runs `wireup check` many times with every core kept busy.
     Stress(stress::Args),
     /// Runs the launcher tests under torchrun, from conda-forge or at $WIREUP_TEST_TORCHRUN.
@@ -47,6 +58,9 @@ fn main() -> ExitCode {
         Task::Verify(args) => sim::verify(&args),
         Task::Simulate(args) => simulate::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::BenchPython(args) => python::bench(&args),
+        Task::Dist(args) => dist::run(&args),
+        Task::Chaos(args) => chaos::run(&args),
         Task::Stress(args) => stress::run(&args),
         Task::Torchrun => torchrun::run(),
         Task::Ucx(args) => ucx::run(&args),

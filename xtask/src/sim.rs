@@ -1,4 +1,4 @@
-//! `cargo xtask verify`: model checking of the code that ships, and of the five races put back into it.
+//! `cargo xtask verify`: model checking of the code that ships, and of the known races put back into it.
 
 use anyhow::Result;
 
@@ -26,7 +26,7 @@ pub fn verify(args: &Args) -> Result<()> {
 /// dependencies are not built again. These searches are short, so they are not worth optimising.
 fn races() -> Result<()> {
     let mut cargo = shell::cargo(RUN);
-    for package in ["wireup-core", "wireup-sim"] {
+    for package in ["wireup-core", "wireup-job", "wireup-sim"] {
         cargo.arg(format!("--config=profile.checked.package.{package}.opt-level=0"));
     }
     shell::run(

@@ -5,7 +5,8 @@ use anyhow::Result;
 use crate::shell;
 
 /// What CI runs: a fixed set of seeds, and a job large enough for the tree to have three levels.
-const IN_CI: [&str; 2] = ["--seeds 1000", "--ranks 10000"];
+/// In the lone seed, a sender gives a peer up on the data transport alone.
+const IN_CI: [&str; 3] = ["--seeds 1000", "--seed 2451", "--ranks 10000"];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,11 +1,12 @@
-//! `cargo xtask torchrun`: the launcher tests that CI leaves out, because PyTorch is a large download.
+//! The launcher tests that need PyTorch. The step `python` runs them, and `cargo xtask torchrun` runs them alone.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::{build, conda, shell};
+use crate::build::{self, Artifacts};
+use crate::{conda, shell};
 
 /// What the names of these tests have in common.
 pub const TESTS: &str = "torchrun::";
@@ -18,6 +19,10 @@ pub fn run() -> Result<()> {
         None => conda::torch().with_context(|| format!("cannot get PyTorch; set {PROGRAM}"))?.join("bin/torchrun"),
     };
     let built = build::artifacts(&mut shell::cargo("test --no-run --package wireup-cli --test launchers"))?;
+    tests(&built, &torchrun)
+}
+
+pub fn tests(built: &Artifacts, torchrun: &Path) -> Result<()> {
     let mut tests = shell::isolated(built.test("wireup-cli", "launchers")?);
     shell::run(tests.args(["--ignored", TESTS]).env(PROGRAM, torchrun))
 }

@@ -1,24 +1,18 @@
 //! `cargo xtask ucx`: the UCX transport on each version of UCX that it is meant for, and with both bindings.
 
+mod installation;
 mod measure;
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
+use self::installation::{FETCHED, Ucx};
 use crate::debian::Packages;
 use crate::report::{Report, all};
-use crate::{build, conda, shell};
+use crate::{build, shell};
 
 pub const PACKAGES: Packages = &["ucx-utils", "valgrind"];
-
-/// From conda-forge. 1.18.0 is the last that corrupts copied headers.
-const FETCHED: [&str; 2] = ["1.18.0", "1.22.0"];
-/// A test program that takes longer has hung.
-const LIMIT_SECONDS: u32 = 600;
-/// How UCX words the warnings of a context or worker that is destroyed with something still in it.
-const LEAKS: [&str; 4] = ["not returned to mpool", "were not removed", "not destroyed", "is not empty"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,50 +22,6 @@ pub struct Args {
     /// How many times wireup and `ucx_perftest` take turns.
     #[arg(long, default_value_t = 7, requires = "measure", value_parser = clap::value_parser!(u16).range(1..))]
     pairs: u16,
-}
-
-/// An installation of UCX.
-struct Ucx {
-    version: String,
-    /// None for the system's.
-    prefix: Option<PathBuf>,
-}
-
-impl Ucx {
-    /// The system's, and then those that conda-forge can supply.
-    fn all(report: &mut Report) -> Result<Vec<Ucx>> {
-        let system = shell::output(shell::command("pkg-config").args(["--modversion", "ucx"]));
-        let mut all = vec![Ucx { version: system.context("UCX is not installed")?.trim().to_owned(), prefix: None }];
-        for version in FETCHED {
-            match conda::env(&format!("ucx-{version}"), &[&format!("ucx={version}")]) {
-                Ok(prefix) => all.push(Ucx { version: version.to_owned(), prefix: Some(prefix) }),
-                Err(why) => report.leave_out(format_args!("UCX {version}"), format_args!("{why:#}")),
-            }
-        }
-        Ok(all)
-    }
-
-    /// `program`, loading this UCX, in a namespace that has loopback alone.
-    fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
-        let mut command = shell::isolated_within(LIMIT_SECONDS, "env");
-        command.args(self.prefix.iter().map(|prefix| format!("LD_LIBRARY_PATH={}/lib", prefix.display()))).arg(program);
-        command
-    }
-
-    /// Runs the tests of `program` that `filters` choose, with these variables. UCX must not complain of a leak.
-    fn test(&self, program: &Path, filters: &[&str], variables: &[(&str, &str)]) -> Result<String> {
-        let mut command = self.command(program);
-        command.args(["--include-ignored", "--nocapture"]).args(filters).envs(variables.iter().copied());
-        let name = program.file_name().unwrap_or_default().display();
-        let what = format!("UCX {}, {name} {} {variables:?}", self.version, filters.join(" "));
-        let output = shell::output(&mut command).context(what.clone())?;
-        let leak = output.lines().find(|line| LEAKS.iter().any(|leak| line.contains(leak)));
-        ensure!(leak.is_none(), "{what}: {}", leak.unwrap_or_default());
-        let result = output.lines().rfind(|line| line.starts_with("test result")).unwrap_or_default();
-        ensure!(!result.contains(" 0 passed"), "{what}: no test was run");
-        println!("{what}: {result}");
-        Ok(output)
-    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -140,7 +90,10 @@ fn valgrind(ucx: &Ucx, wireup: &Path, transports: &str) -> Result<()> {
     let mut command = ucx.command("valgrind");
     command.args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect"]);
     command.args(["--show-leak-kinds=definite,indirect", "--num-callers=30", "--fair-sched=try"]);
+    // Otherwise glibc's own clean-up drops the loader's last pointer to its record of a library that is still open.
+    command.arg("--run-libc-freeres=no");
 
     command.arg(wireup).args("bench stream -n 2 --verify --bytes 100000 --steps 2 --warmup 0 --window 4".split(' '));
+    command.env("WIREUP_SHARED_MEMORY", "off");
     shell::run(command.env("WIREUP_TRANSPORT", "ucx").env("UCX_TLS", transports))
 }

@@ -3,9 +3,10 @@
 use serde::{Serialize, Serializer};
 use wireup_group::Error;
 
-use super::Run;
 use super::report::BadRail;
+use super::run::Run;
 use super::summary::Summary;
+use super::verdict::shorten;
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -54,22 +55,23 @@ impl Serialize for Phases<'_> {
     }
 }
 
-fn tenths(value: f64) -> f64 {
+pub fn tenths(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
 
+/// It is kept short: `srun` mixes the lines of its tasks once they pass 1,024 bytes.
 pub fn line(run: &Run, summary: Option<&Summary<'_>>, error: Option<&Error>) -> String {
     let links = run.findings.links.iter().map(|link| Link {
         peer: link.peer.0,
         device: &link.info.device,
         rtt_us: link.rtt.map(|rtt| tenths(rtt.as_secs_f64() * 1e6)),
         peer_device: &link.info.peer_device,
-        peer_address: &link.info.peer_address,
+        peer_address: if link.is_within_host() { &link.info.device } else { &link.info.peer_address },
         mbit_s: link.rate.map(|rate| tenths(rate * 8e-6)),
-        detail: link.info.detail.as_deref(),
+        detail: link.detail(),
     });
     // Settings that were refused as a whole may still say which rank this is.
-    let as_set = |name| crate::setting(name)?.parse().ok();
+    let as_set = |name| crate::environment::setting(name)?.parse().ok();
     let line = Line {
         rank: run.rank.map(|rank| rank.0).or_else(|| as_set("WIREUP_RANK")),
         size: run.size.or_else(|| as_set("WIREUP_SIZE")),
@@ -86,7 +88,11 @@ pub fn line(run: &Run, summary: Option<&Summary<'_>>, error: Option<&Error>) -> 
         links: links.collect(),
         unusable: &run.findings.bad_rails,
         phases_ms: Phases(run),
-        warnings: summary.map(|summary| summary.warnings().cloned().chain(summary.notes()).collect()),
+        warnings: summary.map(|summary| {
+            let mut lists = [summary.warnings(), summary.notes(&run.setting).collect()];
+            lists.iter_mut().for_each(shorten);
+            lists.concat()
+        }),
     };
     serde_json::to_string(&line).expect("every key is a string")
 }

@@ -1,10 +1,10 @@
-//! The host-by-host map of latency on one rail. It fits 80 columns at any size of job.
+//! The host-by-host map of latency or bandwidth on one rail. It fits 80 columns at any size of job.
 
 use std::ops::Range;
 
 use super::hosts::Hosts;
-use super::speed::RailSpeed;
-use crate::screen::{self, BAD, PLAIN, Screen, WARN};
+use super::speed::{Grade, Measure, RailSpeed};
+use crate::screen::{BAD, PLAIN, Screen, WARN};
 
 /// Up to this many hosts, cells are figures.
 const MAX_FIGURES: usize = 7;
@@ -12,14 +12,8 @@ const MAX_FIGURES: usize = 7;
 const MAX_CELLS: usize = 24;
 const NAME_COLUMNS: usize = 16;
 
-enum Cell {
-    Unmeasured,
-    Micros(f32),
-    Broken,
-}
-
 /// Draws the map, and says whether it needs the [`legend`].
-pub fn draw(screen: &mut Screen, hosts: &Hosts, rail: &RailSpeed) -> bool {
+pub fn draw(screen: &mut Screen, hosts: &Hosts, rail: &RailSpeed, measure: Measure) -> bool {
     let total = hosts.all.len();
     let (has_figures, step) = (total <= MAX_FIGURES, total.div_ceil(MAX_CELLS));
     let bins: Vec<_> = (0..total).step_by(step).map(|first| first..total.min(first + step)).collect();
@@ -30,12 +24,14 @@ pub fn draw(screen: &mut Screen, hosts: &Hosts, rail: &RailSpeed) -> bool {
     for (index, (from, name)) in bins.iter().zip(&names).enumerate() {
         let mut line = format!("  {index:>2} {name:width$}");
         for to in &bins {
-            let (style, text) = match worst(rail, from, to) {
-                Cell::Unmeasured => (PLAIN, if has_figures { "-" } else { " " }.to_owned()),
-                Cell::Broken => (BAD, "X".to_owned()),
-                Cell::Micros(rtt) => {
-                    let text = if has_figures { screen::time(rtt.into()) } else { shade(rail, rtt).to_owned() };
-                    (if rail.is_slow(rtt) { WARN } else { PLAIN }, text)
+            let (style, text) = match (rail.is_broken(from, to), rail.worst(measure, from, to)) {
+                (true, _) => (BAD, "X".to_owned()),
+                (_, None) => (PLAIN, if has_figures { "-" } else { " " }.to_owned()),
+                (_, Some(value)) => {
+                    let grade = rail.grade(measure, value);
+                    let text = if has_figures { measure.short(value) } else { grade.sign().to_owned() };
+                    let stands_out = if measure == Measure::Rtt { rail.is_slow(value) } else { grade != Grade::Usual };
+                    (if stands_out { WARN } else { PLAIN }, text)
                 }
             };
             line += &screen.paint(style, format_args!("{text:>0$}", if has_figures { 8 } else { 2 }));
@@ -45,24 +41,9 @@ pub fn draw(screen: &mut Screen, hosts: &Hosts, rail: &RailSpeed) -> bool {
     !has_figures
 }
 
-pub fn legend(screen: &mut Screen) {
-    screen.item(PLAIN, "  ", ". under twice the median, o under 5 times, # more, X broken");
-}
-
-fn shade(rail: &RailSpeed, rtt: f32) -> &'static str {
-    match rail.rtt_range.map_or(1.0, |[_, median, _]| rtt / median) {
-        ..2.0 => ".",
-        ..5.0 => "o",
-        _ => "#",
-    }
-}
-
-fn worst(rail: &RailSpeed, from: &Range<usize>, to: &Range<usize>) -> Cell {
-    if from.clone().any(|host| rail.broken.range((host, to.start)..(host, to.end)).next().is_some()) {
-        return Cell::Broken;
-    }
-    let rtts = rail.rtts.range(from.clone()).flat_map(|(_, row)| &row[to.clone()]);
-    rtts.copied().filter(|rtt| rtt.is_finite()).reduce(f32::max).map_or(Cell::Unmeasured, Cell::Micros)
+pub fn legend(screen: &mut Screen, measure: Measure) {
+    let [usual, worse, worst] = measure.grades();
+    screen.item(PLAIN, "  ", &format!(". {usual}, o {worse}, # {worst}, X broken"));
 }
 
 /// The bin's first host, and how many more it has.

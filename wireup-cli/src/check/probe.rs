@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use wireup_group::{Buffer, Error, ErrorKind, Message, Rail, RailInfo, RailState, Rank, RankSet, Request, Tag};
 
-use super::report::{BadPeer, BadRail, Link, Report, Trouble};
-use super::session::{MAX_BULK_BYTES, Note, PROBE_BYTES, Session, bulk_buffer, probe_key};
+use super::load::Load;
+use super::nics::Routing;
+use super::report::{BadPeer, BadRail, Link, Report, Timing, Trouble};
+use super::session::{Note, PROBE_BYTES, Session, probe_key};
 use super::speed::SLOW_MARGIN_US;
 use crate::screen;
 
@@ -16,12 +18,10 @@ const WINDOW: usize = 4;
 const MAX_PROBES: usize = 32;
 /// After this long, a probe or a ping no longer holds up the next.
 const STALL: Duration = Duration::from_millis(250);
+/// The longest wait for the library to try every pairing of two hosts' NICs.
+const SEARCH: Duration = Duration::from_secs(15);
 /// How long to go on pinging peers that seem slow.
 const SECOND_LOOK: Duration = Duration::from_millis(500);
-/// The number of hosts that each host times, at most.
-const TIMED_HOSTS: usize = 4;
-/// How long to go on timing one rail.
-const TIMING: Duration = Duration::from_millis(150);
 
 /// What this rank has found so far.
 #[derive(Default)]
@@ -30,8 +30,13 @@ pub struct Findings {
     pub bad_rails: Vec<BadRail>,
     pub bad_peers: BTreeMap<Rank, BadPeer>,
     untested: RankSet,
-    networks: BTreeMap<Rank, u64>,
+    pub routing: Routing,
+    pub timing: Timing,
+    pub was_just_starved: bool,
 }
+
+/// How long the end that follows may take to dial a rail that the leading end cannot.
+const PEERS_DIAL: Duration = Duration::from_secs(2);
 
 /// A rail that has carried a verified message.
 pub struct Proven {
@@ -40,6 +45,17 @@ pub struct Proven {
     pub rtt: Option<Duration>,
     /// Bytes a second.
     pub rate: Option<f64>,
+}
+
+impl Proven {
+    /// Whether it is shared memory, whose socket names and ring sizes say nothing of the network that is being checked.
+    pub fn is_within_host(&self) -> bool {
+        self.info.device == "shm"
+    }
+
+    pub fn detail(&self) -> Option<&str> {
+        self.info.detail.as_deref().filter(|_| !self.is_within_host())
+    }
 }
 
 struct Probe {
@@ -51,32 +67,54 @@ struct Probe {
 }
 
 impl Findings {
-    /// Makes every link, and gives the rails that should work until `rail_wait` after that to come up.
+    /// Makes every link and lets the search for rails end. A rail that should work then has `rail_wait` to answer.
     pub fn connect(&mut self, session: &mut Session<'_>, rail_wait: Duration) {
         let group = session.group;
-        let is_trying = |rail: &RailInfo| rail.expected && rail.state == RailState::Trying;
         let has_path = |peer| group.rails(peer).iter().any(|rail| rail.state == RailState::Ready);
-        let (mut all, mut shown) = (group.post_connect_all(), Instant::now());
+        let mut requests = match session.distances {
+            Some(_) => session.peers().map(|peer| group.post_connect(peer)).collect(),
+            None => vec![group.post_connect_all()],
+        };
+        let mut shown = Instant::now();
         let connected = session.wait(session.after(0.55), |session| {
             if shown.elapsed() > STALL {
                 shown = Instant::now();
                 let awaited = session.peers().filter(|&peer| !has_path(peer) && group.peer_error(peer).is_none());
                 session.progress.set(|| format!("connecting, waiting for {}", awaited.collect::<RankSet>()));
             }
-            all.test().transpose()
+            while let Some(request) = requests.last_mut() {
+                match request.test().transpose()? {
+                    Err(error) if error.kind() == ErrorKind::Exhausted => return Some(Err(error)),
+                    // Any other error is of no use here: each peer has its own.
+                    _ => drop(requests.pop()),
+                }
+            }
+            Some(Ok(()))
         });
-        // Any other error is of no use here: each peer has its own.
-        if let Some(Err(error)) = connected
-            && error.kind() == ErrorKind::Exhausted
-        {
+        if let Some(Err(error)) = connected {
             return group.abort(error.message());
         }
         session.progress.set(|| "connected, waiting for more rails".into());
-        let mut pending = session.peers().peekable();
-        session.wait(session.after(0.25).min(Instant::now() + rail_wait), |_| {
-            while pending.next_if(|&peer| !has_path(peer) || !group.rails(peer).iter().any(is_trying)).is_some() {}
-            pending.peek().is_none().then_some(())
+        let (mut pending, mut searched) = (session.peers().collect::<Vec<_>>(), Instant::now());
+        let has_ended = session.wait(session.after(0.4).min(Instant::now() + SEARCH), |_| {
+            pending.retain(|&peer| {
+                let rails = group.rails(peer);
+                let trying = || rails.iter().filter(|rail| rail.state == RailState::Trying);
+                if trying().any(is_undialled) {
+                    searched = Instant::now();
+                }
+                let patience = |rail| if self.routing.should_work(rail, &rails) { rail_wait } else { rail_wait / 5 };
+                // A rail that refuses our dial may yet come up by the peer's.
+                let is_one_way = |rail: &RailInfo| rail.state == RailState::Down && rail.failures == 0 && rail.expected;
+                let awaits_peer = searched.elapsed() < PEERS_DIAL && rails.iter().any(is_one_way);
+                has_path(peer) && (awaits_peer || trying().any(|rail| searched.elapsed() < patience(rail)))
+            });
+            pending.is_empty().then_some(())
         });
+        if has_ended.is_none() {
+            self.untested
+                .merge(&pending.into_iter().filter(|&peer| group.rails(peer).iter().any(is_undialled)).collect());
+        }
     }
 
     /// Receives a verified message over each ready rail of each peer, waiting at most `patience` for any one.
@@ -129,7 +167,7 @@ impl Findings {
             probes.is_empty().then_some(Ok(()))
         });
         let unfinished = probes.iter().map(|probe| probe.peer).chain(rails.iter().map(|(peer, _)| *peer));
-        self.untested = unfinished.chain(peers).collect();
+        self.untested.merge(&unfinished.chain(peers).collect());
         self.links.sort_by_key(|link| (link.peer, link.info.rail));
         self.find_peers_without_a_path(session);
         ended.unwrap_or(Ok(()))
@@ -140,12 +178,19 @@ impl Findings {
         if self.has_failed(session, peer) {
             return Vec::new();
         }
-        let (ready, rest): (Vec<_>, Vec<_>) =
-            session.group.rails(peer).into_iter().partition(|rail| rail.state == RailState::Ready);
-        for rail in rest.iter().filter(|rail| rail.expected || ready.is_empty()) {
-            self.bad_rail(peer, rail, rail.problem.as_deref().unwrap_or("no answer"));
+        let rails = session.group.rails(peer);
+        let (ready, rest): (Vec<_>, Vec<_>) = rails.iter().partition(|rail| rail.state == RailState::Ready);
+        let mut told = HashSet::new();
+        for rail in rest {
+            // Of a device's many guesses, one says it all.
+            if ready.is_empty()
+                || self.routing.should_work(rail, &rails) && (told.insert(&rail.device) || rail.expected)
+            {
+                let broke = if rail.failures > 0 { "its link broke during the check: " } else { "" };
+                self.bad_rail(peer, rail, &format!("{broke}{}", rail.problem.as_deref().unwrap_or("no answer")));
+            }
         }
-        ready.into_iter().map(|rail| (peer, rail)).collect()
+        ready.into_iter().map(|rail| (peer, rail.clone())).collect()
     }
 
     fn arrived(&mut self, session: &Session<'_>, probe: Probe, message: &Message) {
@@ -154,9 +199,6 @@ impl Findings {
         if let Err(how) = session.pattern.verify(key, PROBE_BYTES, message.payload()) {
             let reason = format!("a message came damaged over {}: {how}", before.device);
             return self.bad_peer(peer, Trouble::Damaged, reason);
-        }
-        if let Ok(network) = message.header().try_into() {
-            self.networks.insert(peer, u64::from_le_bytes(network));
         }
         // If the rail failed meanwhile, the message has come by another.
         match rail_now(session, peer, before.rail) {
@@ -195,7 +237,7 @@ impl Findings {
     pub fn measure_latency(&mut self, session: &mut Session<'_>) {
         session.progress.set(|| "measuring latency".into());
         let deadline = session.after(0.3);
-        let rounds = (128 / session.group.size()).clamp(1, 5);
+        let rounds = (128 / (session.peers.len() + 1)).clamp(1, 5);
         let mut late = BTreeMap::new();
         for peer in (0..rounds).flat_map(|_| session.peers()).collect::<Vec<_>>() {
             if self.links_to(peer).is_empty() || late.contains_key(&peer) || self.bad_peers.contains_key(&peer) {
@@ -211,7 +253,7 @@ impl Findings {
         let until = deadline.min(Instant::now() + SECOND_LOOK);
         let is_long = |link: &Proven| link.rtt > Some(Duration::from_secs_f32(SLOW_MARGIN_US / 1e6));
         let mut suspects: Vec<Rank> = session.peers().filter(|peer| !late.contains_key(peer)).collect();
-        suspects.retain(|peer| self.networks.get(peer) != Some(&session.network));
+        suspects.retain(|&peer| !session.shares_network(peer));
         for _ in 0..50 {
             suspects.retain(|&peer| Instant::now() < until && self.links[self.links_to(peer)].iter().any(is_long));
             for &peer in suspects.iter().take_while(|_| Instant::now() < until) {
@@ -234,39 +276,13 @@ impl Findings {
         }
     }
 
-    /// Times each rail from a few other hosts. One rank acts for each host, and it sends to one rank and receives
-    /// from one at a time, so no two measurements share an interface in the same direction.
-    pub fn measure_bandwidth(&mut self, session: &mut Session<'_>) -> Result<(), Error> {
-        session.progress.set(|| "measuring bandwidth".into());
-        let deadline = session.after(0.7);
-        for peer in self.peers_to_time(session) {
-            let tag = session.fresh_tag();
-            let mut turn = session.group.post_recv(peer, tag, None);
-            session.tell(peer, &Note::Reserve { tag: tag.0 });
-            if let Some(Ok(_)) = session.finish(&mut turn, deadline) {
-                for index in self.links_to(peer) {
-                    self.links[index].rate = time_rail(session, peer, self.links[index].info.rail, deadline)?;
-                }
-            }
-            session.tell(peer, &Note::Release);
-        }
-        Ok(())
+    /// Whether a message has come from `peer`, and nothing speaks against it.
+    pub fn is_sound(&self, peer: Rank) -> bool {
+        !self.links_to(peer).is_empty() && !self.bad_peers.contains_key(&peer)
     }
 
-    fn peers_to_time(&self, session: &Session<'_>) -> Vec<Rank> {
-        let me = session.group.rank();
-        let mut networks = self.networks.clone();
-        networks.insert(me, session.network);
-        let mut seen = HashSet::new();
-        let mut actors: Vec<Rank> = networks.keys().copied().filter(|rank| seen.insert(networks[rank])).collect();
-        if actors.len() == 1 {
-            actors = networks.into_keys().take(2).collect();
-        }
-        let Some(place) = actors.iter().position(|&actor| actor == me) else { return Vec::new() };
-        let others = actors.len() - 1;
-        let timed = others.min(TIMED_HOSTS);
-        // Spread over the job, so that some paths leave the rack.
-        (0..timed).map(|i| actors[(place + 1 + i * others / timed) % actors.len()]).collect()
+    pub fn has_seen_another_host(&self, session: &Session<'_>) -> bool {
+        self.links.iter().any(|link| !session.shares_network(link.peer))
     }
 
     pub fn report(&mut self, session: &Session<'_>) -> Report {
@@ -274,11 +290,13 @@ impl Findings {
             self.has_failed(session, peer);
         }
         let mut report = Report {
-            network: session.network,
+            timing: self.timing,
+            was_just_starved: self.was_just_starved,
+            sample: session.distances.is_some().then(|| session.peers().map(|peer| peer.0).collect()),
             bad_rails: self.bad_rails.clone(),
             bad_peers: self.bad_peers.values().cloned().collect(),
             untested: self.untested.len() as u32,
-            is_starved: is_starved().unwrap_or(false),
+            is_starved: Load::default().is_starved_since(),
             ..Report::default()
         };
         for Proven { peer, info, rtt, rate } in &self.links {
@@ -323,52 +341,19 @@ impl Findings {
     }
 }
 
+/// Whether it is a guess that still waits for its turn.
+fn is_undialled(rail: &RailInfo) -> bool {
+    rail.state == RailState::Trying && !rail.expected && rail.problem.is_none()
+}
+
 fn large_message(outcome: &str) -> String {
     format!("it connects, but a message of {} KiB did not {outcome}; compare the MTUs on the path", PROBE_BYTES >> 10)
 }
 
-fn rail_now(session: &Session<'_>, peer: Rank, rail: Rail) -> Option<RailInfo> {
+pub fn rail_now(session: &Session<'_>, peer: Rank, rail: Rail) -> Option<RailInfo> {
     session.group.rails(peer).into_iter().find(|info| info.rail == rail)
 }
 
-fn carried(before: &RailInfo, after: &RailInfo, bytes: usize) -> bool {
+pub fn carried(before: &RailInfo, after: &RailInfo, bytes: usize) -> bool {
     after.bytes_received.saturating_sub(before.bytes_received) >= bytes as u64
-}
-
-/// Bytes a second. Messages grow until one takes long enough, so a slow link costs little more time than a fast one.
-fn time_rail(session: &mut Session<'_>, peer: Rank, rail: Rail, deadline: Instant) -> Result<Option<f64>, Error> {
-    let mut buffer = bulk_buffer(session.group)?;
-    let (begun, mut bytes, mut rate) = (Instant::now(), MAX_BULK_BYTES / 16, None::<f64>);
-    for round in 0..16 {
-        // The time to fault the pages in is not the link's.
-        buffer.set_len(bytes);
-        buffer.fill(1);
-        let (before, tag, start) = (rail_now(session, peer, rail), session.fresh_tag(), Instant::now());
-        let mut request = session.group.post_recv_on(peer, tag, buffer, rail);
-        session.tell(peer, &Note::Bulk { tag: tag.0, bytes });
-        let Some(Ok(message)) = session.finish(&mut request, deadline) else { break };
-        let took = start.elapsed();
-        if !before.zip(rail_now(session, peer, rail)).is_some_and(|(before, after)| carried(&before, &after, bytes)) {
-            break;
-        }
-        let this = bytes as f64 / took.as_secs_f64();
-        // A busy processor can only make a link look slower than it is.
-        rate = Some(rate.map_or(this, |best| best.max(this)));
-        buffer = message.into_payload();
-        if round > 0 && begun.elapsed() > TIMING {
-            break;
-        }
-        if took < TIMING / 4 {
-            bytes = MAX_BULK_BYTES.min(bytes * 4);
-        }
-    }
-    Ok(rate)
-}
-
-/// Whether this thread has spent a good part of its life runnable but not running.
-fn is_starved() -> Option<bool> {
-    let stat = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
-    let mut times = stat.split(' ').map(|nanos| nanos.parse().ok().map(Duration::from_nanos));
-    let (ran, queued) = (times.next()??, times.next()??);
-    Some(queued > Duration::from_millis(10) && queued > ran / 2)
 }

@@ -1,11 +1,11 @@
 //! What one rank has found, in the form in which it travels to rank 0.
 
+use std::net::IpAddr;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// The same for ranks that share a network stack. Containers and test hosts often share a name without doing so.
-    pub network: u64,
     /// The device names that `links` refer to by index, which keeps the reports of a large job small.
     pub devices: Vec<String>,
     pub links: Vec<Link>,
@@ -15,8 +15,47 @@ pub struct Report {
     pub untested: u32,
     /// Whether this rank had to queue for a processor, so that its timings say little about the links.
     pub is_starved: bool,
+    pub timing: Timing,
+    /// Whether it queued for a processor in its latest timing.
+    pub was_just_starved: bool,
+    /// Whom it has tested, if not all.
+    pub sample: Option<Vec<u32>>,
+    /// An IP address of its host.
+    pub address: Option<String>,
     /// Active RDMA ports that the transport does not use.
     pub idle_rdma: Vec<String>,
+    /// In a job on several hosts.
+    pub nics: Vec<Nic>,
+}
+
+/// The best conditions in which a rank has timed links.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Timing {
+    #[default]
+    None,
+    /// It had to queue for a processor.
+    Starved,
+    Quiet,
+}
+
+/// An interface or an RDMA port that could be a rail's end.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Nic {
+    pub name: String,
+    /// Its addresses, with their prefixes.
+    pub subnets: Vec<(IpAddr, u8)>,
+    pub state: NicState,
+}
+
+/// Where the ranks of a host differ, the first of these counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum NicState {
+    Up,
+    NoAddress,
+    NoCarrier,
+    Down,
+    /// The settings leave it out.
+    Excluded,
 }
 
 /// A rail over which a verified message has come from the peer.
@@ -81,6 +120,7 @@ impl Report {
         let is_device = |index: u32| (index as usize) < self.devices.len();
         self.links.iter().all(|link| link.peer < size && is_device(link.device) && is_device(link.peer_device))
             && self.bad_rails.iter().all(|bad| bad.peer < size)
+            && self.sample.iter().flatten().all(|&peer| peer < size)
             && self.bad_peers.iter().all(|bad| bad.peer < size)
     }
 }

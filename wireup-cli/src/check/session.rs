@@ -1,12 +1,14 @@
 //! The loop that every phase of `check` waits in. It answers the other ranks, who are each in a phase of their own.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use wireup_group::{ANY_RANK, Buffer, Error, Group, Message, Payload, Rank, Request, Tag};
+use wireup_group::{ANY_RANK, Buffer, Error, ErrorKind, Group, Message, Payload, Rank, RankSet, Request, Tag};
 
 use super::report::Report;
+use super::retest::Pair;
+use super::sample::Sample;
 use super::verdict::Failure;
 use crate::pattern::Pattern;
 use crate::progress::Progress;
@@ -24,7 +26,7 @@ const NOTES: Tag = Tag(0);
 
 #[derive(Serialize, Deserialize)]
 pub enum Note {
-    /// Asks for a message to verify. Its header is the sender's [`Report::network`].
+    /// Asks for a message to verify.
     Probe { tag: u64 },
     /// Asks for an empty message once no other rank is timing this one's links.
     Reserve { tag: u64 },
@@ -32,22 +34,51 @@ pub enum Note {
     Bulk { tag: u64, bytes: usize },
     /// Ends or withdraws a `Reserve`.
     Release,
-    /// For rank 0. Any other rank passes it on, for the sake of one that has no path there.
-    Report { from: u32, patience: Duration, report: Report },
-    /// From rank 0, back along the way that the report came.
-    Verdict { to: u32, failure: Option<Failure> },
+    /// For rank 0. Any other rank passes it on.
+    Report { from: u32, patience: Duration, filed: Filed },
+    /// From rank 0, outwards from rank to rank. Each has a higher round than the last.
+    Order { round: u32, order: Order },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Filed {
+    /// That of the last order which its rank had carried out.
+    pub round: u32,
+    pub report: Report,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Order {
+    /// These pairs are to be tested within this time, and their ranks are to report again.
+    Retest(Vec<Pair>, Duration),
+    Verdict(Option<Failure>),
 }
 
 pub struct Session<'a> {
     pub group: &'a Group,
     pub progress: &'a Progress,
     pub pattern: Pattern,
-    pub network: u64,
+    /// The ranks that did not join.
+    pub absent: RankSet,
     /// When `check` must have ended.
     pub deadline: Instant,
-    /// On rank 0: the reports so far, each with the rank that delivered it.
-    pub reports: BTreeMap<u32, (Rank, Report)>,
-    pub verdict: Option<Option<Failure>>,
+    /// The same for any rank whose report has come this way.
+    pub earliest_deadline: Instant,
+    /// Whom this rank tests: at first, starting from the next, so that the ranks do not all turn to the same one.
+    pub peers: Vec<Rank>,
+    /// If the job is sampled, how many links each rank is from rank 0.
+    pub distances: Option<Vec<u32>>,
+    /// The latest report of each rank that has come this way.
+    pub reports: BTreeMap<u32, Filed>,
+    /// Those that are new.
+    pub fresh: Vec<u32>,
+    pub own_report_is_back: bool,
+    /// The peers that have handed this rank a report.
+    reporters: BTreeSet<Rank>,
+    /// That of the latest order.
+    pub round: u32,
+    /// The orders that concern this rank.
+    pub orders: VecDeque<Order>,
     /// `None` once no peer is left to hear from.
     inbox: Option<Request<Message>>,
     /// Who wants to time this rank's links, and the tag to tell each by. The first has the turn.
@@ -57,15 +88,30 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(group: &'a Group, progress: &'a Progress, network: u64, deadline: Instant) -> Result<Self, Error> {
+    pub fn new(
+        group: &'a Group,
+        progress: &'a Progress,
+        sample: Option<&Sample>,
+        deadline: Instant,
+    ) -> Result<Self, Error> {
+        let (me, size) = (group.rank(), group.size());
+        let absent: RankSet = (0..size).map(Rank).filter(|&rank| absence(group, rank).is_some()).collect();
+        let everyone = || (me.0 + 1..size).chain(0..me.0).map(Rank).filter(|&rank| !absent.contains(rank)).collect();
         Ok(Session {
             group,
             progress,
             pattern: Pattern::new(group.allocate(Pattern::room_for(PROBE_BYTES))?),
-            network,
+            peers: sample.map_or_else(everyone, |sample| sample.peers(me).collect()),
+            distances: sample.map(Sample::distances),
+            absent,
             deadline,
+            earliest_deadline: deadline,
             reports: BTreeMap::new(),
-            verdict: None,
+            fresh: Vec::new(),
+            own_report_is_back: false,
+            reporters: BTreeSet::new(),
+            round: 0,
+            orders: VecDeque::new(),
             inbox: (group.size() > 1).then(|| group.post_recv(ANY_RANK, NOTES, None)),
             reservations: VecDeque::new(),
             bulk: None,
@@ -73,10 +119,33 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// Every other rank, starting from the next, so that the ranks do not all turn to the same one at once.
     pub fn peers(&self) -> impl Iterator<Item = Rank> + use<> {
-        let (me, size) = (self.group.rank().0, self.group.size());
-        (me + 1..size).chain(0..me).map(Rank)
+        self.peers.clone().into_iter()
+    }
+
+    /// How many tested links `rank` is from rank 0.
+    pub fn distance(&self, rank: Rank) -> u32 {
+        self.distances.as_ref().map_or(rank.0.min(1), |distances| distances[rank.index()])
+    }
+
+    pub fn shares_network(&self, rank: Rank) -> bool {
+        self.group.placement(rank).1 == self.group.placement(self.group.rank()).1
+    }
+
+    /// Takes an order, or on rank 0 gives one, and passes it to those that are further out or report through this rank.
+    pub fn order(&mut self, round: u32, order: Order) {
+        let (me, note) = (self.group.rank(), Note::Order { round, order: order.clone() });
+        let outwards = self.peers().filter(|&peer| self.distance(peer) > self.distance(me));
+        outwards
+            .chain(self.reporters.iter().copied())
+            .collect::<BTreeSet<_>>()
+            .iter()
+            .for_each(|&to| self.tell(to, &note));
+        self.group.flush();
+        self.round = round;
+        if !matches!(&order, Order::Retest(pairs, _) if !pairs.iter().any(|pair| pair.ranks.contains(&me.0))) {
+            self.orders.push_back(order);
+        }
     }
 
     /// The time by which `share` of what is left will have been spent. No phase takes all, so the later ones can run.
@@ -141,7 +210,7 @@ impl<'a> Session<'a> {
         match note {
             Note::Probe { tag } => {
                 let payload = self.pattern.message(probe_key(me, sender, Tag(tag)), PROBE_BYTES);
-                drop(group.post_send_with_header(sender, Tag(tag), &self.network.to_le_bytes(), payload));
+                drop(group.post_send(sender, Tag(tag), payload));
             }
             Note::Reserve { tag } => {
                 self.release(sender);
@@ -157,16 +226,23 @@ impl<'a> Session<'a> {
                 }
             }
             Note::Release => self.release(sender),
-            Note::Report { from, patience, report } if me == Rank::ROOT => {
-                if from != 0 && from < group.size() && report.is_sound(group.size()) {
+            Note::Report { from, .. } if from == me.0 => self.own_report_is_back = true,
+            Note::Report { from, patience, filed } => {
+                self.reporters.insert(sender);
+                let is_new = self.reports.get(&from).is_none_or(|known| known.round < filed.round);
+                if is_new && from != 0 && from < group.size() && filed.report.is_sound(group.size()) {
                     // A rank that started earlier than this one also gives up earlier.
-                    self.deadline = Instant::now().checked_add(patience).unwrap_or(self.deadline).min(self.deadline);
-                    self.reports.insert(from, (sender, report));
+                    let theirs = Instant::now().checked_add(patience).unwrap_or(self.deadline);
+                    self.earliest_deadline = self.earliest_deadline.min(theirs);
+                    if me == Rank::ROOT {
+                        self.deadline = self.deadline.min(theirs);
+                    }
+                    self.reports.insert(from, filed);
+                    self.fresh.push(from);
                 }
             }
-            Note::Report { .. } => self.tell(Rank::ROOT, &note),
-            Note::Verdict { to, failure } if to == me.0 => self.verdict = Some(failure),
-            Note::Verdict { to, .. } => self.tell(Rank(to), &note),
+            Note::Order { round, order } if round > self.round && me != Rank::ROOT => self.order(round, order),
+            Note::Order { .. } => {}
         }
     }
 
@@ -183,6 +259,11 @@ impl<'a> Session<'a> {
             drop(self.group.post_send(peer, tag, Payload::default()));
         }
     }
+}
+
+/// The error that names the missing ranks, if the group has formed without `rank`.
+pub fn absence(group: &Group, rank: Rank) -> Option<Error> {
+    group.peer_error(rank).filter(|error| error.kind() == ErrorKind::Missing)
 }
 
 /// Makes a probe's bytes depend on who sends it, to whom, and in answer to what.

@@ -7,8 +7,8 @@ use wireup_group::Error;
 
 use super::hosts::{Hosts, Witness};
 use super::map;
-use super::speed::Speeds;
-use super::verdict::{SHOWN, Verdict};
+use super::speed::{Measure, Speeds};
+use super::verdict::{SHOWN, Verdict, shorten};
 use crate::screen::{self, BAD, GOOD, PLAIN, Screen, TITLE, WARN, count};
 
 /// The facts of a job that are not in its reports.
@@ -16,6 +16,10 @@ use crate::screen::{self, BAD, GOOD, PLAIN, Screen, TITLE, WARN, count};
 pub struct Setting {
     pub transport: String,
     pub launcher: Option<&'static str>,
+    /// Who did not join, if the others were tested all the same.
+    pub missing: Option<String>,
+    /// How many others each host was tested against, if not all.
+    pub sample_width: Option<usize>,
     /// What the transport says of itself and of its links.
     pub details: BTreeSet<String>,
 }
@@ -28,27 +32,61 @@ pub struct Summary<'a> {
 }
 
 impl Summary<'_> {
-    /// What deserves a look although it does not fail the check.
-    pub fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.verdict.warnings.iter().chain(&self.speeds.slow)
+    /// What fails the check. `error` is how it ended, which may be a failure that came after the verdict.
+    pub fn failures(&self, setting: &Setting, error: Option<&Error>) -> Vec<String> {
+        let all: Vec<_> = setting.missing.iter().chain(&self.verdict.failures).cloned().collect();
+        if all.is_empty() { error.map(|error| error.message().to_owned()).into_iter().collect() } else { all }
     }
 
-    /// `error` is how the check ended, which may be a failure that came after the verdict.
+    /// What deserves a look although it does not fail the check.
+    pub fn warnings(&self) -> Vec<String> {
+        let has_failed = |slow: &str| {
+            let what = slow.split(", against").next().unwrap_or(slow);
+            self.verdict.failures.iter().any(|failure| failure.starts_with(what))
+        };
+        let slow = self.speeds.slow.iter().map(|(slow, _)| slow).filter(|slow| !has_failed(slow));
+        self.verdict.warnings.iter().chain(slow).cloned().collect()
+    }
+
+    /// The hosts that a warning singles out.
+    pub fn suspects(&self) -> BTreeSet<usize> {
+        // Two hosts that are slow both ways may have a slow rail by design.
+        let narrow: BTreeSet<usize> = self.speeds.slow.iter().filter_map(|(_, it)| Some(it.as_ref()?.0)).collect();
+        let is_telling = narrow.len() < self.hosts.all.len();
+        self.verdict.suspects.iter().copied().chain(narrow.into_iter().filter(|_| is_telling)).collect()
+    }
+
+    /// The hosts from which no report has come.
+    pub fn unheard(&self) -> Vec<usize> {
+        let is_silent =
+            |&host: &usize| self.hosts.all[host].ranks.iter().all(|it| self.witnesses[it.index()].report.is_none());
+        (0..self.hosts.all.len()).filter(is_silent).collect()
+    }
+
+    /// Whether rank 0 has lost all of several other hosts, which its own is likelier to be the cause of.
+    pub fn is_cut_off(&self) -> bool {
+        self.hosts.all.len() > 2 && self.unheard().len() == self.hosts.all.len() - 1
+    }
+
+    pub fn job(&self, setting: &Setting) -> String {
+        let (ranks, hosts) = (count(self.hosts.ranks(), "rank"), count(self.hosts.all.len(), "host"));
+        format!("{ranks} on {hosts}, {} verified over {}", count(self.speeds.links, "link"), setting.transport)
+    }
+
     pub fn draw(&self, screen: &mut Screen, setting: &Setting, phases: &[(&str, Duration)], error: Option<&Error>) {
-        let job = format!(
-            "{} on {}, {} verified over {}",
-            count(self.witnesses.len(), "rank"),
-            count(self.hosts.all.len(), "host"),
-            count(self.speeds.links, "link"),
-            setting.transport,
-        );
-        match (&self.verdict.failure, error) {
-            (Some(failure), _) => failure.findings.iter().for_each(|finding| screen.item(BAD, "FAILED: ", finding)),
-            (None, Some(error)) => screen.item(BAD, "FAILED: ", error.message()),
-            (None, None) => screen.item(GOOD, "OK: ", &job),
+        let (job, failures) = (self.job(setting), self.failures(setting, error));
+        if failures.is_empty() {
+            screen.item(GOOD, "OK: ", &job);
         }
-        self.warnings().for_each(|warning| screen.item(WARN, "warning: ", warning));
-        self.notes().for_each(|note| screen.item(TITLE, "note: ", &note));
+        let lists = [
+            (BAD, "FAILED: ", failures),
+            (WARN, "warning: ", self.warnings()),
+            (TITLE, "note: ", self.notes(setting).collect()),
+        ];
+        for (style, label, mut lines) in lists {
+            shorten(&mut lines);
+            lines.iter().for_each(|line| screen.item(style, label, line));
+        }
 
         screen.gap();
         let row = |screen: &mut Screen, label: &str, text: &str| screen.item(PLAIN, &format!("{label:11}"), text);
@@ -67,36 +105,33 @@ impl Summary<'_> {
     }
 
     fn draw_rails(&self, screen: &mut Screen) {
-        let mut needs_legend = false;
+        let mut legends = BTreeSet::new();
         for (device, rail) in self.speeds.rails.iter().take(SHOWN * 2) {
-            let is_between_hosts = self.hosts.all.len() > 1;
-            let rtts = rail.rtt_range.map(|range| range.map(|rtt| screen::time(rtt.into())));
-            let text = match &rtts {
-                Some([least, median, most]) => format!("round trip {median} (median; {least} to {most})"),
-                None if rail.broken.is_empty() || rail.rtts.len() == self.hosts.all.len() => "within hosts only".into(),
-                None => "nothing measured".into(),
-            };
             screen.gap();
-            screen.item(TITLE, &format!("{device:10} "), &text);
-            if let [least, .., most] | [least @ most] = rail.rates[..] {
-                let median = rail.rates[rail.rates.len() / 2];
-                let [least, median, most] = [least, median, most].map(|rate| screen::rate(rate.into()));
-                screen.item(PLAIN, &format!("{:11}", ""), &format!("bandwidth {median} (median; {least} to {most})"));
-            }
-            if is_between_hosts && rtts.is_some() {
-                needs_legend |= map::draw(screen, self.hosts, rail);
+            for measure in Measure::BOTH {
+                let range = rail.range(measure).map(|range| range.map(|value| measure.show(value)));
+                let text = match &range {
+                    Some([least, median, most]) => format!("{} {median} (median; {least} to {most})", measure.name()),
+                    None if measure == Measure::Rate => continue,
+                    None if rail.broken.is_empty() || rail.hosts.len() == self.hosts.all.len() => {
+                        "within hosts only".into()
+                    }
+                    None => "nothing measured".into(),
+                };
+                screen.item(TITLE, &format!("{:10} ", if measure == Measure::Rtt { device } else { "" }), &text);
+                if self.hosts.all.len() > 1 && range.is_some() && map::draw(screen, self.hosts, rail, measure) {
+                    legends.insert(measure);
+                }
             }
         }
         if let Some(more @ 1..) = self.speeds.rails.len().checked_sub(SHOWN * 2) {
             screen.line(format_args!("and {more} more devices; --json has every link"));
         }
-        if needs_legend {
-            map::legend(screen);
-        }
+        legends.into_iter().for_each(|measure| map::legend(screen, measure));
     }
 
     /// What the check could not tell.
-    pub fn notes(&self) -> impl Iterator<Item = String> {
+    pub fn notes(&self, setting: &Setting) -> impl Iterator<Item = String> {
         let busy = &self.speeds.busy;
         let which = match busy.first().filter(|_| self.hosts.all.len() > 1) {
             Some(&host) if busy.len() == 1 => Some(self.hosts.name(host)),
@@ -104,7 +139,23 @@ impl Summary<'_> {
             None => None,
         };
         let busy = which.map(|which| format!("processors were busy on {which}, so round trips there were not judged"));
-        self.idle_rdma().into_iter().chain(busy)
+        let noun = if self.hosts.all.len() == 1 { "rank" } else { "host" };
+        let sampled = setting.sample_width.map(|width| {
+            format!("this was a sample: each {noun} was tested against {width} others; --peers all tests every pair")
+        });
+        let is_unsure = |&host: &usize| self.witnesses[self.hosts.first(host).index()].is_unsure;
+        let unsure = self.speeds.rates.doubtful(0.0).into_iter().filter(is_unsure).count();
+        let unsure =
+            (unsure > 0).then(|| format!("there was no time to judge the bandwidth of {}", count(unsure, "host")));
+        let unheard = match self.unheard().len() {
+            0 => None,
+            _ if self.is_cut_off() => {
+                Some(format!("no other host has reported, so {} itself may be cut off", self.hosts.name(0)))
+            }
+            some => Some(format!("no report came from {}", count(some, "host"))),
+        };
+        let own = unheard.into_iter().chain(sampled).chain(self.idle_rdma()).chain(busy).chain(unsure);
+        own.chain(self.verdict.notes.iter().cloned())
     }
 
     fn idle_rdma(&self) -> Option<String> {

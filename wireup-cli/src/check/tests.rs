@@ -2,14 +2,21 @@
 
 use wireup_group::{Error, ErrorKind};
 
+use super::digest::Digest;
+use super::gate::Gate;
 use super::hosts::{Hosts, Witness};
-use super::report::{BadPeer, BadRail, Link, Report, Trouble};
+use super::report::{BadPeer, BadRail, Link, Nic, NicState, Report, Trouble};
+use super::run::Run;
 use super::speed::Speeds;
 use super::summary::{Setting, Summary};
 use super::verdict::judge;
 use crate::screen::Screen;
 
 struct Job(Vec<Witness>);
+
+fn nic(name: &str, address: Option<[u8; 4]>) -> Nic {
+    Nic { name: name.into(), subnets: address.map(|ip| (ip.into(), 16)).into_iter().collect(), state: NicState::Up }
+}
 
 impl Job {
     /// Sound hosts with the rails `rail0` and so on, each with a round trip of 20 us and a rate of 1 Gbit/s.
@@ -20,12 +27,20 @@ impl Job {
             let peers = (0..size).filter(|&peer| peer != rank);
             let host = rank / ranks_per_host;
             let report = Report {
-                network: host.into(),
                 devices: (0..rails).map(|rail| format!("rail{rail}")).collect(),
                 links: peers.flat_map(|peer| (0..rails).map(move |rail| link(peer, rail))).collect(),
+                nics: (0..rails)
+                    .map(|rail| nic(&format!("rail{rail}"), Some([10, rail as u8, 0, host as u8])))
+                    .collect(),
                 ..Report::default()
             };
-            Witness { host: format!("n{host}"), address: Some(format!("10.0.0.{host}")), report: Some(report) }
+            Witness {
+                host: format!("n{host}"),
+                address: Some(format!("10.0.0.{host}")),
+                network: Some(host.into()),
+                report: Some(report),
+                ..Witness::default()
+            }
         };
         Job((0..size).map(witness).collect())
     }
@@ -57,13 +72,22 @@ impl Job {
         }
     }
 
+    /// Makes `rail1` of a rank carry nothing and draw no complaint, and changes what the rank says of its NICs.
+    fn unplug(mut self, rank: u32, change: impl FnOnce(&mut Vec<Nic>)) -> Job {
+        for (near, report) in (0..).zip(&mut self.0).filter_map(|(near, w)| Some((near, w.report.as_mut()?))) {
+            report.links.retain(|link| link.device != 1 || near != rank && link.peer != rank);
+        }
+        change(&mut self.0[rank as usize].report.as_mut().unwrap().nics);
+        self
+    }
+
     fn error(&self, strict: bool) -> Error {
-        judge(&self.0, &Hosts::new(&self.0), strict).failure.expect("it passed").error()
+        judge(&self.0, &Hosts::new(&self.0), Gate { strict, ..Gate::default() }).failure.expect("it passed").error()
     }
 
     fn screen(&self, columns: Option<usize>) -> String {
         let hosts = Hosts::new(&self.0);
-        let verdict = judge(&self.0, &hosts, false);
+        let verdict = judge(&self.0, &hosts, Gate::default());
         let error = verdict.failure.as_ref().map(|failure| failure.error());
         let summary =
             Summary { witnesses: &self.0, hosts: &hosts, verdict: &verdict, speeds: Speeds::new(&self.0, &hosts) };
@@ -220,4 +244,90 @@ fn a_report_that_points_out_of_range_is_unsound() {
     assert!(report.is_sound(2) && !report.is_sound(1));
     report.links[0].peer_device = 1;
     assert!(!report.is_sound(2));
+}
+
+#[test]
+fn a_nic_that_is_out_is_known_by_its_subnet_its_name_or_the_count() {
+    let known =
+        [("rail1", Some([10, 1, 0, 99])), ("ens9", Some([10, 1, 0, 99])), ("rail1", None), ("ens9", Some([7; 4]))];
+    for (hosts, (name, address)) in [2, 3, 100].into_iter().flat_map(|hosts| known.map(|known| (hosts, known))) {
+        let out = Nic { state: NicState::NoCarrier, ..nic(name, address) };
+        let job = Job::new(hosts, 1, 2).unplug(1, |nics| nics[1] = out);
+        let (finding, blamed) = told(job.error(true));
+        assert!(finding.starts_with(&format!("{name} of host n1 (rank 1) has no carrier, where")), "{finding}");
+        assert_eq!((job.warnings(), &*blamed), (vec![finding], "1"));
+    }
+    let job = Job::new(3, 1, 2).unplug(0, |nics| nics[1] = nic("rail1", Some([7; 4])));
+    assert!(told(job.error(true)).0.starts_with("rail1 of host n0 (rank 0) is up but reaches no other host"));
+}
+
+#[test]
+fn a_nic_that_is_absent_is_a_note_and_one_that_is_excluded_or_spare_is_nothing() {
+    let said = |job: Job| {
+        let verdict = judge(&job.0, &Hosts::new(&job.0), Gate { strict: true, ..Gate::default() });
+        assert!(verdict.failure.is_none(), "{:?}", verdict.failure);
+        verdict.notes
+    };
+    let note = "host n1 (rank 1) has 1 NIC, where other hosts have 2: it has none like rail1";
+    assert_eq!(said(Job::new(3, 1, 2).unplug(1, |nics| nics.truncate(1))), [note]);
+    assert_eq!(said(Job::new(3, 1, 2).unplug(1, |nics| nics[1].state = NicState::Excluded)), [""; 0]);
+
+    // Another model has its cable in the other port, and a head node has an uplink.
+    let mut job = Job::new(4, 1, 1);
+    for (host, witness) in job.0.iter_mut().enumerate() {
+        let nics = &mut witness.report.as_mut().unwrap().nics;
+        let spare = |name| Nic { state: NicState::NoCarrier, ..nic(name, None) };
+        nics.push(if host == 0 { nic("wan", Some([7; 4])) } else { spare("wan") });
+        if host == 1 {
+            nics[0].name = "eno2".into();
+            nics.push(spare("rail0"));
+        }
+    }
+    assert_eq!(said(job), [""; 0]);
+}
+
+#[test]
+fn the_page_of_a_thousand_hosts_is_small_marks_the_faulty_and_keeps_their_names_text() {
+    let mut job = Job::new(1000, 1, 0);
+    for (rank, witness) in (0..).zip(&mut job.0) {
+        let peers: Vec<u32> = [1, 5, 25, 125, 875, 975, 995, 999].map(|step| (rank + step) % 1000).into();
+        let link = |peer, device| {
+            let rate = if device == 1 && peer == 500 { 60e6 } else { 120e6 + (rank * 7 % 13) as f32 * 4e5 };
+            Link { peer, device, peer_device: device, rtt_us: Some(20.0), rate: Some(rate) }
+        };
+        witness.host = if rank == 77 { "<script>alert('&')</script>".into() } else { format!("gpu-{rank:04}") };
+        witness.report = Some(Report {
+            devices: vec!["rail0".into(), "rail1".into()],
+            links: peers.iter().flat_map(|&peer| [link(peer, 0), link(peer, 1)]).collect(),
+            sample: Some(peers),
+            ..Report::default()
+        });
+    }
+    job.cut(Some(0), Trouble::NoPath, |a, b| a == 77 && [78, 82, 102, 202, 952, 52, 72, 76].contains(&b));
+    let (hosts, run) = (Hosts::new(&job.0), Run::default());
+    let verdict = judge(&job.0, &hosts, Gate::default());
+    let summary = Summary { witnesses: &job.0, hosts: &hosts, verdict: &verdict, speeds: Speeds::new(&job.0, &hosts) };
+    let digest = Digest::new(&run, Some(&summary), None);
+    assert_eq!(digest.bad_hosts, ["gpu-0500", "<script>alert('&')</script>"]);
+    assert!(digest.warnings[0].contains("is unusable to all 8 sampled hosts"), "{:?}", digest.warnings);
+    let page = super::page::render(&digest, Some(&summary));
+    if let Some(folder) = std::env::var_os("KEEP_REPORTS") {
+        std::fs::write(std::path::Path::new(&folder).join("1000.html"), &page).unwrap();
+    }
+    assert!(page.len() < 400_000 && page.contains("&lt;script&gt;"));
+    assert!(["<script", "src=", "href=", "url("].iter().all(|outside| !page.contains(outside)));
+    assert_eq!(["class=\"broken\" title", "class=\"worse\" title"].map(|tile| page.matches(tile).count()), [2, 1]);
+}
+
+#[test]
+fn a_rank_0_that_has_lost_every_other_host_lists_none_of_them() {
+    let mut job = Job::new(4, 1, 1);
+    job.0[1..].iter_mut().for_each(|witness| witness.report = None);
+    job.cut(None, Trouble::Dead, |a, _| a == 0);
+    let (hosts, run, error) = (Hosts::new(&job.0), Run::default(), job.error(false));
+    let verdict = judge(&job.0, &hosts, Gate::default());
+    let summary = Summary { witnesses: &job.0, hosts: &hosts, verdict: &verdict, speeds: Speeds::new(&job.0, &hosts) };
+    let digest = Digest::new(&run, Some(&summary), Some(&error));
+    assert!(digest.bad_hosts.is_empty() && digest.notes[0].contains("host n0 (rank 0) itself may be cut off"));
+    assert!(digest.hosts[1..].iter().all(|host| !host.ok));
 }

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use wireup_group::{Error, ErrorKind, Phase, Rank, RankSet};
 
-use super::hosts::{Cause, Hosts, Witness, explain};
+use super::gaps::Gaps;
+use super::gate::Gate;
+use super::hosts::{Cause, Hosts, Interface, Witness, explain, reports};
 use super::report::{BadPeer, BadRail, Report, Trouble};
 use crate::screen::{self, count};
 
@@ -16,7 +18,7 @@ pub const SHOWN: usize = 8;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     trouble: Option<Trouble>,
-    pub findings: Vec<String>,
+    findings: Vec<String>,
     blamed: BTreeSet<u32>,
 }
 
@@ -35,9 +37,16 @@ impl Failure {
 }
 
 pub struct Verdict {
+    /// Its findings are cut short, since it travels to every rank.
     pub failure: Option<Failure>,
+    /// All of them.
+    pub failures: Vec<String>,
+    /// The hosts that the warnings single out.
+    pub suspects: BTreeSet<usize>,
     /// Rails that do not work, though their pairs have other paths.
     pub warnings: Vec<String>,
+    /// NICs that some hosts simply lack.
+    pub notes: Vec<String>,
 }
 
 struct Judge<'a> {
@@ -46,21 +55,27 @@ struct Judge<'a> {
     failure: Failure,
 }
 
-/// Judges a job. With `strict`, an unusable rail is a failure.
-pub fn judge(witnesses: &[Witness], hosts: &Hosts, strict: bool) -> Verdict {
+pub fn judge(witnesses: &[Witness], hosts: &Hosts, gate: Gate) -> Verdict {
     let failure = Failure { trouble: None, findings: Vec::new(), blamed: BTreeSet::new() };
     let mut judge = Judge { witnesses, hosts, failure };
     let lost = judge.lost_ranks();
     let broken = judge.broken_pairs(&lost);
-    let mut warnings = Vec::new();
-    for (finding, ranks) in judge.bad_rails(&lost, &broken) {
-        if strict { judge.fail(Some(Trouble::NoPath), finding, &ranks) } else { warnings.push(finding) }
+    let (mut warnings, mut suspects) = (Vec::new(), BTreeSet::new());
+    let gaps = Gaps::find(witnesses, hosts);
+    for (finding, ranks) in gaps.findings.into_iter().chain(judge.bad_rails(&lost, &broken, &gaps.down)) {
+        let at_fault: BTreeSet<usize> = ranks.iter().map(|rank| hosts.of(rank.0)).collect();
+        suspects.extend(at_fault.first().filter(|_| at_fault.len() == 1));
+        if gate.strict { judge.fail(Some(Trouble::NoPath), finding, &ranks) } else { warnings.push(finding) }
     }
     judge.unfinished();
-    let mut failure = judge.failure;
+    for (finding, at_fault) in gate.findings(witnesses, hosts) {
+        let ranks: RankSet = at_fault.iter().flat_map(|&host| hosts.all[host].ranks.iter()).collect();
+        judge.fail((!ranks.is_empty()).then_some(Trouble::NoPath), finding, &ranks);
+    }
+    let (mut failure, notes) = (judge.failure, gaps.notes);
+    let failures = failure.findings.clone();
     shorten(&mut failure.findings);
-    shorten(&mut warnings);
-    Verdict { failure: Some(failure).filter(|failure| !failure.findings.is_empty()), warnings }
+    Verdict { failure: Some(failure).filter(|_| !failures.is_empty()), failures, suspects, warnings, notes }
 }
 
 pub fn shorten(findings: &mut Vec<String>) {
@@ -71,12 +86,8 @@ pub fn shorten(findings: &mut Vec<String>) {
 }
 
 impl<'a> Judge<'a> {
-    fn reports(&self) -> impl Iterator<Item = (u32, &'a Report)> + use<'a> {
-        (0..).zip(self.witnesses).filter_map(|(rank, witness)| Some((rank, witness.report.as_ref()?)))
-    }
-
     fn complaints(&self) -> impl Iterator<Item = (u32, &'a BadPeer)> + use<'a> {
-        self.reports().flat_map(|(rank, report)| report.bad_peers.iter().map(move |bad| (rank, bad)))
+        reports(self.witnesses).flat_map(|(rank, report)| report.bad_peers.iter().map(move |bad| (rank, bad)))
     }
 
     fn fail(&mut self, trouble: Option<Trouble>, finding: String, blamed: &RankSet) {
@@ -126,14 +137,18 @@ impl<'a> Judge<'a> {
         // On one host only ranks can be told apart. Otherwise a finding names the ranks at each host that it is about.
         let is_local = self.hosts.all.len() == 1;
         let node = |rank: u32| if is_local { rank as usize } else { self.hosts.of(rank) };
-        let (nodes, noun) = if is_local { (self.witnesses.len(), "rank") } else { (self.hosts.all.len(), "host") };
+        let (hosts, witnesses, noun) = (self.hosts, self.witnesses, if is_local { "rank" } else { "host" });
+        let tested = |&node: &usize| match witnesses[node].report.as_ref().and_then(|report| report.sample.as_ref()) {
+            _ if !is_local => hosts.tested(node),
+            sample => sample.map_or(hosts.ranks() - 1, Vec::len),
+        };
         let mut ends = BTreeMap::<(usize, usize), (RankSet, &BadPeer)>::new();
         for (&(a, b), &bad) in &pairs {
             for (near, far) in [(a, b), (b, a)] {
                 ends.entry((node(near), node(far))).or_insert((RankSet::new(), bad)).0.insert(Rank(near));
             }
         }
-        for cause in explain(ends.keys().copied(), nodes - 1) {
+        for cause in explain(ends.keys().copied(), tested) {
             let mut blamed = RankSet::new();
             let mut blame = |near: usize, far: usize| {
                 blamed.merge(&ends[&(near, far)].0);
@@ -144,7 +159,7 @@ impl<'a> Judge<'a> {
                     // A rank that reaches nobody does not reach those beside it either, which is no fault of theirs.
                     far.retain(|&far| far != near);
                     let bad = far.iter().rev().map(|&far| blame(near, far)).last();
-                    let others = share(far.len(), nodes - 1, noun);
+                    let others = share(hosts, far.len(), tested(&near), noun);
                     (format!("{} and {others}", self.hosts.name_ranks(&blamed)), bad)
                 }
                 Cause::Link(a, b) => {
@@ -163,14 +178,23 @@ impl<'a> Judge<'a> {
         pairs.into_keys().collect()
     }
 
-    /// Unusable rails of pairs that have another path, put down to an interface where one stands out.
-    fn bad_rails(&self, lost: &RankSet, broken: &BTreeSet<(u32, u32)>) -> Vec<(String, RankSet)> {
+    /// Unusable rails of pairs that have another path, put down to an interface where one stands out. Those of
+    /// the interfaces that are `down` need no more words.
+    fn bad_rails(
+        &self,
+        lost: &RankSet,
+        broken: &BTreeSet<(u32, u32)>,
+        down: &BTreeSet<Interface<'_>>,
+    ) -> Vec<(String, RankSet)> {
         let mut links = BTreeMap::<(Interface<'_>, Interface<'_>), &BadRail>::new();
-        for (rank, report) in self.reports() {
+        for (rank, report) in reports(self.witnesses) {
             for bad in &report.bad_rails {
                 if !lost.contains(Rank(bad.peer)) && !broken.contains(&ordered(rank, bad.peer)) {
                     let (near, far) = (self.hosts.of(rank), self.hosts.of(bad.peer));
-                    links.entry(((near, &bad.device), (far, &bad.peer_device))).or_insert(bad);
+                    let (near, far) = ((near, &*bad.device), (far, &*bad.peer_device));
+                    if !down.contains(&near) && !down.contains(&far) {
+                        links.entry((near, far)).or_insert(bad);
+                    }
                 }
             }
         }
@@ -180,7 +204,7 @@ impl<'a> Judge<'a> {
             let why = bad.map(|bad| format!(" (to {}): {}", bad.peer_address, bad.problem)).unwrap_or_default();
             (format!("{}{why}", describe(self.hosts, &cause, "unusable")), suspects(self.hosts, &cause))
         };
-        explain(links.keys().copied(), self.hosts.all.len() - 1).into_iter().map(finding).collect()
+        explain(links.keys().copied(), |&(host, _)| self.hosts.tested(host)).into_iter().map(finding).collect()
     }
 
     /// Ranks that ran out of time. While anything else is wrong, that is probably what they were waiting for.
@@ -189,7 +213,8 @@ impl<'a> Judge<'a> {
             return;
         }
         let mut absent = BTreeMap::<usize, RankSet>::new();
-        for (rank, _) in (0..).zip(self.witnesses).filter(|(_, witness)| witness.report.is_none()) {
+        for (rank, _) in (0..).zip(self.witnesses).filter(|(_, witness)| witness.report.is_none() && !witness.is_absent)
+        {
             absent.entry(self.hosts.of(rank)).or_default().insert(Rank(rank));
         }
         for ranks in absent.values() {
@@ -197,7 +222,7 @@ impl<'a> Judge<'a> {
         }
         let is_short = |report: &Report| report.untested > 0 || !report.bad_peers.is_empty();
         let short: RankSet =
-            self.reports().filter(|(_, report)| is_short(report)).map(|(rank, _)| Rank(rank)).collect();
+            reports(self.witnesses).filter(|(_, report)| is_short(report)).map(|(rank, _)| Rank(rank)).collect();
         if absent.is_empty() && !short.is_empty() {
             let finding = format!("time ran out before {} had tested every link", screen::ranks(&short));
             self.fail(None, format!("{finding}; raise WIREUP_TIMEOUT"), &RankSet::new());
@@ -205,16 +230,13 @@ impl<'a> Judge<'a> {
     }
 }
 
-/// A host's index, and a device's name.
-pub type Interface<'a> = (usize, &'a str);
-
 /// `rail1 of host b (ranks 4-7) is slow to all 7 other hosts`, for the `state` slow.
 pub fn describe(hosts: &Hosts, cause: &Cause<Interface<'_>>, state: &str) -> String {
     let name = |&(host, device): &Interface<'_>| format!("{device} of {}", hosts.name(host));
     match cause {
         Cause::Node(near, far) => {
             let far: BTreeSet<usize> = far.iter().map(|(host, _)| *host).collect();
-            format!("{} is {state} to {}", name(near), share(far.len(), hosts.all.len() - 1, "host"))
+            format!("{} is {state} to {}", name(near), share(hosts, far.len(), hosts.tested(near.0), "host"))
         }
         Cause::Link(a, b) => format!("the link between {} and {} is {state}", name(a), name(b)),
         Cause::All(all) => {
@@ -246,11 +268,12 @@ fn suspects(hosts: &Hosts, cause: &Cause<Interface<'_>>) -> RankSet {
 }
 
 /// `all 7 other hosts`, `3 of the 7 other hosts`.
-fn share(some: usize, all: usize, noun: &str) -> String {
-    let others = count(all, &format!("other {noun}"));
+fn share(hosts: &Hosts, some: usize, all: usize, noun: &str) -> String {
+    let noun = format!("{} {noun}", if hosts.is_sampled { "sampled" } else { "other" });
+    let others = count(all, &noun);
     match all {
         _ if some < all => format!("{some} of the {others}"),
-        2 => format!("both other {noun}s"),
+        2 => format!("both {noun}s"),
         _ => format!("all {others}"),
     }
 }

@@ -16,8 +16,9 @@ use wireup_group::internal::printable;
 
 use self::supervisor::{Graces, Supervisor};
 use crate::args::Run;
+use crate::exit::Exit;
+use crate::output;
 use crate::sys::{self, OneThread};
-use crate::{Exit, output};
 
 /// Variables by which an outer job would tell the new ranks who they are. A trailing `_` makes a prefix.
 ///
@@ -51,6 +52,11 @@ const OUTER_JOB: &[&str] = &[
 ///
 /// They are forked and load no program, which is most of what starting a process costs.
 pub fn fork_ranks(size: u32, rank: impl Fn() -> Exit) -> Exit {
+    fork_ranks_with(size, None, rank)
+}
+
+/// The same, where the `victim` is to kill itself.
+pub fn fork_ranks_with(size: u32, victim: Option<u32>, rank: impl Fn() -> Exit) -> Exit {
     let launch = || -> io::Result<Exit> {
         let thread = OneThread::check()?;
         let mut root = Some(prepare(&thread, size)?);
@@ -61,6 +67,7 @@ pub fn fork_ranks(size: u32, rank: impl Fn() -> Exit) -> Exit {
         // Ranks of our own learn of a failure and end by themselves, and rank 0 may have a report to write.
         let mut supervisor =
             Supervisor::new(Graces { to_report: Duration::from_secs(5), to_end: Duration::from_secs(1) });
+        supervisor.victim = victim;
         for number in 0..size {
             let root = root.take();
             match thread.fork() {
@@ -83,7 +90,7 @@ pub fn fork_ranks(size: u32, rank: impl Fn() -> Exit) -> Exit {
                 }
             }
         }
-        let exit = supervisor.wait(|exit| exit != Exit::FAILED && exit != Exit::USAGE);
+        let exit = supervisor.wait(|exit| exit != Exit::FAILED && exit != Exit::USAGE, |_| None);
         Ok(if exit.0 > Exit::USAGE.0 && !supervisor.was_interrupted() { Exit::FAILED } else { exit })
     };
     launch().unwrap_or_else(cannot_launch)
@@ -95,28 +102,33 @@ pub fn run(args: &Run) -> Exit {
         let mut root = Some(prepare(&OneThread::check()?, args.ranks)?);
         let mut supervisor = Supervisor::new(Graces { to_report: Duration::from_secs(1), to_end: args.grace });
         supervisor.adopt_orphans();
-        for number in 0..args.ranks {
-            let root = root.take();
+        (supervisor.keeps_going, supervisor.restarts) =
+            (args.keep_going || args.restart.is_some(), args.restart.unwrap_or(0));
+        let (signals, keeps_root) = (supervisor.signals(), supervisor.restarts > 0);
+        let mut start = |number: u32| {
             let mut command = Command::new(&args.program[0]);
             command
                 .args(&args.program[1..])
                 .envs(["WIREUP_RANK", "WIREUP_LOCAL_RANK"].map(|name| (name, number.to_string())));
-            match &root {
+            let listener = root.as_ref().filter(|_| number == 0);
+            match listener {
                 Some(root) => command.env("WIREUP_ROOT_FD", root.as_raw_fd().to_string()),
                 None => command.stdin(Stdio::null()),
             };
-            match supervisor.signals().spawn(command, root.as_ref().map(Socket::as_fd)) {
-                Ok(pid) => supervisor.add(number, pid),
-                Err(error) => {
-                    let program = printable(&args.program[0].to_string_lossy());
-                    output::error(format_args!("cannot start \"{program}\" as rank {number}: {error}"));
-                    let misnamed = matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied);
-                    supervisor.give_up(if misnamed { Exit::USAGE } else { Exit::FAILED });
-                    break;
-                }
-            }
+            let started = signals.spawn(command, listener.map(Socket::as_fd));
+            // A rank 0 that is started again gets the same listener, so that no other job can take the port meanwhile.
+            root.take_if(|_| !keeps_root);
+            started.map_err(|error| {
+                let program = printable(&args.program[0].to_string_lossy());
+                output::error(format_args!("cannot start \"{program}\" as rank {number}: {error}"));
+                let misnamed = matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied);
+                if misnamed { Exit::USAGE } else { Exit::FAILED }
+            })
+        };
+        if let Err(exit) = (0..args.ranks).try_for_each(|number| start(number).map(|pid| supervisor.add(number, pid))) {
+            supervisor.give_up(exit);
         }
-        Ok(supervisor.wait(|_| true))
+        Ok(supervisor.wait(|_| true, |number| start(number).ok()))
     };
     launch().unwrap_or_else(cannot_launch)
 }
@@ -128,7 +140,7 @@ fn cannot_launch(error: io::Error) -> Exit {
 
 /// Puts into this process's environment what all ranks share, and returns the root's listener.
 ///
-/// It is bound here, once, and rank 0 inherits it. So no other job can take the port (F9), and a rank that is quicker
+/// It is bound here, once, and rank 0 inherits it. So no other job can take the port, and a rank that is quicker
 /// than rank 0 waits in the listener's queue and need not retry.
 fn prepare(thread: &OneThread, size: u32) -> io::Result<Socket> {
     let root = Socket::new(Domain::IPV4, Type::STREAM, None)?;
@@ -155,8 +167,7 @@ fn prepare(thread: &OneThread, size: u32) -> io::Result<Socket> {
 }
 
 fn random_hex<const BYTES: usize>() -> io::Result<String> {
-    let mut bytes = [0; BYTES];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(format!("no randomness: {error}")))?;
+    let bytes = wireup_os::random::bytes::<BYTES>().map_err(io::Error::other)?;
     Ok(bytes.iter().fold(String::new(), |mut hex, byte| {
         let _ = write!(hex, "{byte:02x}");
         hex

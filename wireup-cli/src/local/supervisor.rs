@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
+use crate::exit::Exit;
+use crate::output;
 use crate::sys::{self, Pid, Signal, Signals};
-use crate::{Exit, output};
 
 /// How long to wait for a process that has been killed. One that is stuck in a driver may never end.
 const AFTER_KILL: Duration = Duration::from_secs(10);
@@ -37,6 +38,12 @@ pub struct Supervisor {
     inherited: Option<HashSet<Pid>>,
     first_failure: Option<Exit>,
     interrupted: bool,
+    /// Whether the other ranks are left alone when one fails.
+    pub keeps_going: bool,
+    /// How many more times a rank that fails is started again.
+    pub restarts: u32,
+    /// A rank whose death by `SIGKILL` is no failure.
+    pub victim: Option<u32>,
 }
 
 impl Supervisor {
@@ -50,6 +57,9 @@ impl Supervisor {
             inherited: None,
             first_failure: None,
             interrupted: false,
+            keeps_going: false,
+            restarts: 0,
+            victim: None,
         }
     }
 
@@ -79,8 +89,8 @@ impl Supervisor {
     }
 
     /// Waits for the end of all, and returns the first failure's status. That failure is announced if it is
-    /// `unexplained`.
-    pub fn wait(&mut self, unexplained: impl Fn(Exit) -> bool) -> Exit {
+    /// `unexplained`. One after which `restart` has started the rank again does not count.
+    pub fn wait(&mut self, unexplained: impl Fn(Exit) -> bool, mut restart: impl FnMut(u32) -> Option<Pid>) -> Exit {
         let mut orphans_told = false;
         loop {
             if self.ranks.is_empty() {
@@ -104,7 +114,7 @@ impl Supervisor {
                     // `waitpid` goes by age, but the signal says who ended first.
                     let first = sys::reap(Some(sender).filter(|&pid| pid > 0)).ok().flatten();
                     for (pid, status) in first.into_iter().chain(std::iter::from_fn(|| sys::reap(None).ok()?)) {
-                        self.ended(pid, status, &unexplained);
+                        self.ended(pid, status, &unexplained, &mut restart);
                     }
                 }
                 Some(signal) => self.pass_on(&signal),
@@ -127,20 +137,33 @@ impl Supervisor {
         self.first_failure.unwrap_or(Exit::OK)
     }
 
-    fn ended(&mut self, pid: Pid, status: ExitStatus, unexplained: impl Fn(Exit) -> bool) {
+    fn ended(
+        &mut self,
+        pid: Pid,
+        status: ExitStatus,
+        unexplained: impl Fn(Exit) -> bool,
+        restart: impl FnOnce(u32) -> Option<Pid>,
+    ) {
         let Some(rank) = self.ranks.remove(&pid) else { return };
-        if status.success() {
+        if status.success() || (self.victim == Some(rank) && status.signal() == Some(SIGKILL)) {
             return;
+        }
+        if self.stage == Stage::Running && self.restarts > 0 {
+            self.restarts -= 1;
+            output::error(format_args!("rank {rank} (pid {pid}) ended with {status}; starting it again"));
+            if let Some(pid) = restart(rank) {
+                return self.add(rank, pid);
+            }
         }
         let exit = Exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
         // A killed rank's sockets close before it has ended, so a peer that noticed can be the first to exit.
-        let is_news = self.first_failure.is_none() || status.signal().is_some();
+        let is_news = self.first_failure.is_none() || status.signal().is_some() || self.keeps_going;
         let is_unprompted = matches!(self.stage, Stage::Running | Stage::Reporting { .. });
         self.first_failure.get_or_insert(exit);
         if is_news && is_unprompted && unexplained(exit) {
             output::error(format_args!("rank {rank} (pid {pid}) ended with {status}"));
         }
-        if self.stage == Stage::Running {
+        if self.stage == Stage::Running && !self.keeps_going {
             self.stage = Stage::Reporting { until: Instant::now() + self.graces.to_report };
         }
     }

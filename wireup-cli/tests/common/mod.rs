@@ -192,7 +192,7 @@ pub fn assert_full_mesh(lines: &[Value], size: u64) {
         let links = line["links"].as_array().unwrap();
         let peers: Vec<_> = links.iter().map(|link| link["peer"].as_u64().unwrap()).collect();
         assert_eq!(peers, (0..size).filter(|&peer| peer != rank).collect::<Vec<_>>());
-        assert!(links.iter().all(|link| link["device"] == "lo" && link["rtt_us"].as_f64() > Some(0.0)), "{line}");
+        assert!(links.iter().all(|link| link["device"] == "shm" && link["rtt_us"].as_f64() > Some(0.0)), "{line}");
     }
 }
 

@@ -16,7 +16,7 @@ fn check(variables: &[(&str, &str)]) -> Command {
 }
 
 #[test]
-fn e2_ranks_meet_however_each_spells_the_root() {
+fn ranks_meet_however_each_spells_the_root() {
     let port = Port::reserve_at("[::1]:0");
     let (number, address) = (port.number().to_string(), port.address());
     let ranks = [
@@ -30,7 +30,7 @@ fn e2_ranks_meet_however_each_spells_the_root() {
 }
 
 #[test]
-fn e2_e3_e4_wrong_settings_exit_2_with_the_reason() {
+fn wrong_settings_exit_2_with_the_reason() {
     let ranked = [("RANK", "0"), ("WORLD_SIZE", "2")];
     let cases: [(&[_], _); 3] = [
         (&[("WIREUP_ROOT", "::1:29500")], "WIREUP_ROOT=\"::1:29500\" is ambiguous"),

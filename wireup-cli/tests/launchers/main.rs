@@ -5,6 +5,7 @@ mod common;
 mod environment;
 mod groups;
 mod mpi;
+mod slow;
 mod slurm;
 mod torchrun;
 

@@ -52,7 +52,7 @@ fn a_rank_that_never_comes_is_named() {
 
 #[test]
 #[ignore = "needs root, Open MPI and MPICH"]
-fn e4_the_innermost_launcher_wins() {
+fn the_innermost_launcher_wins() {
     let hosts = Hosts::new(1, 1);
     let run = format!("{WIREUP} run");
     let launchers = [(MPIRUN, "", "mpirun (PMIx)"), (MPIEXEC, "", "mpiexec (PMI)"), (&run, " --", "WIREUP_RANK")];

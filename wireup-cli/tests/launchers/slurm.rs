@@ -175,7 +175,7 @@ fn one_process_makes_several_groups() {
 
 #[test]
 #[ignore = "needs root and Slurm"]
-fn e1_node_lists_expand_as_scontrol_expands_them() {
+fn node_lists_expand_as_scontrol_expands_them() {
     let range = (0u32..1100, 0u32..4, 0usize..5).prop_map(|(low, more, width)| match more {
         0 => format!("{low:0width$}"),
         _ => format!("{low:0width$}-{:0width$}", low + more),
@@ -205,4 +205,23 @@ fn e1_node_lists_expand_as_scontrol_expands_them() {
         Ok(())
     });
     outcome.unwrap();
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn the_script_drains_the_node_at_fault_and_no_other() {
+    let cluster = Cluster::new();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/drain-bad-nodes");
+    let folder = cluster.folder.path().display();
+    let gate = || {
+        let line =
+            format!("env -C {folder} WIREUP={WIREUP} sbatch --wait -N2 -o log {script} --min-bandwidth 50Mbit/s");
+        cluster.on(1, &line).finish()
+    };
+    let drained = || cluster.on(1, "sinfo --noheader --Node --states=drain --format=%N").finish().expect(0).stdout;
+    gate().expect(0);
+    assert_eq!(drained(), "");
+    cluster.on(2, "tc qdisc add dev rail0 root tbf rate 20mbit burst 64kb latency 20ms").finish().expect(0);
+    gate().expect(1);
+    assert_eq!(drained(), "node02\n", "{}", std::fs::read_to_string(format!("{folder}/log")).unwrap());
 }

@@ -1,4 +1,4 @@
-//! PyTorch's `torchrun`. It is too large for CI: `cargo xtask torchrun` runs these.
+//! PyTorch's `torchrun`. `cargo xtask torchrun` fetches it and runs these, and so does CI's step `python`.
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -66,7 +66,7 @@ fn two_hosts() {
 
 #[test]
 #[ignore = "needs root, Slurm and torchrun"]
-fn e4_inside_srun() {
+fn inside_srun() {
     let cluster = Cluster::new();
     let mut srun = cluster.on(1, "srun -N2 -n2 --mpi=pmix");
     srun.arg(program()).args("--nnodes=2 --nproc-per-node=3 --rdzv-backend=c10d --rdzv-endpoint=node01".split(' '));

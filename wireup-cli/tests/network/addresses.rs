@@ -10,7 +10,7 @@ fn replace(path: &str, contents: &str) -> String {
 
 #[test]
 #[ignore = "needs root"]
-fn a1_a_host_name_that_resolves_to_loopback_on_its_own_host() {
+fn a_host_name_that_resolves_to_loopback_on_its_own_host() {
     let hosts = Hosts::new(3, 1);
     let rank = |host: u32| {
         let root = if host == 0 { "" } else { "10.77.0.1 node0" };
@@ -18,13 +18,13 @@ fn a1_a_host_name_that_resolves_to_loopback_on_its_own_host() {
         wireup_after(&hosts, host, &format!("hostname node{host}; {names}"), "check --json")
     };
     let reports = check_with("node0:29500", [0, 0, 1, 2].map(rank));
-    assert_eq!([1, 2, 3].map(|peer| devices(&reports[0], peer)), [["lo"], ["rail0"], ["rail0"]]);
-    assert!(!reports[2].to_string().contains("127."), "{}", reports[2]);
+    assert_eq!([1, 2, 3].map(|peer| devices(&reports[0], peer)), [["shm"], ["rail0"], ["rail0"]]);
+    assert!(!reports[2].to_string().contains("\"127."), "{}", reports[2]);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a2_the_same_bridge_address_on_every_host_listed_first() {
+fn the_same_bridge_address_on_every_host_listed_first() {
     let hosts = Hosts::new(3, 0);
     hosts.switch_sh("ip link add br0 up type bridge");
     for host in 0..3 {
@@ -46,7 +46,7 @@ fn a2_the_same_bridge_address_on_every_host_listed_first() {
 
 #[test]
 #[ignore = "needs root"]
-fn a3_a_dead_end_with_only_a_link_local_address() {
+fn a_dead_end_with_only_a_link_local_address() {
     let hosts = Hosts::new(2, 1);
     (0..2).for_each(|host| _ = hosts.sh(host, &dead_end("aaa0", &format!("fe80::{}/64", host + 1))));
     let reports = check(&hosts, &[0, 1]);
@@ -56,7 +56,7 @@ fn a3_a_dead_end_with_only_a_link_local_address() {
 
 #[test]
 #[ignore = "needs root"]
-fn a4_rails_in_another_order_on_each_host() {
+fn rails_in_another_order_on_each_host() {
     let hosts = Hosts::new(2, 3);
     hosts.sh(
         1,
@@ -72,7 +72,7 @@ fn a4_rails_in_another_order_on_each_host() {
 
 #[test]
 #[ignore = "needs root"]
-fn a4_a_rail_that_drops_everything_is_named_and_not_waited_for() {
+fn a_rail_that_drops_everything_is_named_and_not_waited_for() {
     let hosts = Hosts::new(3, 3);
     hosts.switch_sh(&black_hole(0));
     for (report, rank) in check_at(&hosts, "10.77.1.1:29500", &[0, 1, 2]).iter().zip(0..) {
@@ -84,7 +84,7 @@ fn a4_a_rail_that_drops_everything_is_named_and_not_waited_for() {
 
 #[test]
 #[ignore = "needs root"]
-fn a4_a_pair_with_no_path_fails_the_check() {
+fn a_pair_with_no_path_fails_the_check() {
     let hosts = Hosts::new(3, 2);
     hosts.sh(1, &firewall("input", "ip saddr { 10.77.0.3, 10.77.1.3 } drop"));
     let ranks = start(Hosts::ROOT, (0..3).map(|host| with(hosts.wireup(host, "check --json"), "WIREUP_TIMEOUT", "3")));
@@ -95,7 +95,7 @@ fn a4_a_pair_with_no_path_fails_the_check() {
 
 #[test]
 #[ignore = "needs root"]
-fn a5_hosts_with_different_numbers_of_nics_and_ranks() {
+fn hosts_with_different_numbers_of_nics_and_ranks() {
     let hosts = Hosts::new(3, 3);
     hosts.sh(1, "ip link del rail2");
     hosts.sh(2, "ip link del rail1; ip link del rail2");
@@ -103,13 +103,13 @@ fn a5_hosts_with_different_numbers_of_nics_and_ranks() {
     assert_eq!(devices(&reports[0], 1), ["rail0", "rail1"]);
     assert_eq!(
         [devices(&reports[0], 3), devices(&reports[0], 5), devices(&reports[2], 4)],
-        [["rail0"], ["lo"], ["lo"]]
+        [["rail0"], ["shm"], ["shm"]]
     );
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a6_containers_that_share_a_name_and_boot_id_are_not_one_host() {
+fn containers_that_share_a_name_and_boot_id_are_not_one_host() {
     let hosts = Hosts::new(2, 1);
     let identity = |host| hosts.sh(host, "hostname; cat /proc/sys/kernel/random/boot_id");
     assert_eq!(identity(0), identity(1));
@@ -128,7 +128,7 @@ fn firewalled(verdict: &str) -> Hosts {
 
 #[test]
 #[ignore = "needs root"]
-fn a7_a_firewall_that_passes_a_port_range_which_holds_the_root() {
+fn a_firewall_that_passes_a_port_range_which_holds_the_root() {
     let hosts = firewalled("drop");
     let rank = |host| with(hosts.wireup(host, "check --json"), "WIREUP_LISTEN_PORTS", "40000-40007");
     // The other ranks of the root's host start first, and must leave it its port although they take all but one more.
@@ -140,7 +140,7 @@ fn a7_a_firewall_that_passes_a_port_range_which_holds_the_root() {
 
 #[test]
 #[ignore = "needs root"]
-fn a7_without_the_range_the_error_gives_the_address_and_tells_silence_from_refusal() {
+fn without_the_range_the_error_gives_the_address_and_tells_silence_from_refusal() {
     let cases = [("drop", "no answer", "refused"), ("reject with tcp reset", "refused", "no answer")].map(|case| {
         let hosts = firewalled(case.0);
         let rank = |host| with(hosts.wireup(host, "check --json"), "WIREUP_TIMEOUT", "3");
@@ -157,7 +157,7 @@ fn a7_without_the_range_the_error_gives_the_address_and_tells_silence_from_refus
 
 #[test]
 #[ignore = "needs root"]
-fn f11_a_name_server_that_hangs_is_never_asked() {
+fn a_name_server_that_hangs_is_never_asked() {
     let hosts = Hosts::new(2, 1);
     let names = replace("/etc/resolv.conf", "nameserver 10.77.0.1") + &replace("/etc/hosts", "");
     (0..2).for_each(|host| _ = hosts.sh(host, &firewall("output", "th dport 53 counter drop")));

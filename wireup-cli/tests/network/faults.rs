@@ -40,19 +40,19 @@ fn is_named_everywhere(victim: u32, limit: Duration, harm: impl FnOnce(&Hosts, &
 
 #[test]
 #[ignore = "needs root"]
-fn f4_a_killed_peer() {
+fn a_killed_peer() {
     is_named_everywhere(5, SECOND, |_, victim| victim.signal(libc::SIGKILL));
 }
 
 #[test]
 #[ignore = "needs root"]
-fn f4_a_killed_root() {
+fn a_killed_root() {
     is_named_everywhere(0, SECOND, |_, victim| victim.signal(libc::SIGKILL));
 }
 
 #[test]
 #[ignore = "needs root"]
-fn f4_a_peer_killed_just_as_one_of_its_rails_goes_silent() {
+fn a_peer_killed_just_as_one_of_its_rails_goes_silent() {
     // One rail refuses and the other is quiet, as with a firewall on one rail and a slow peer: only time tells.
     is_named_everywhere(5, PEER_TIMEOUT + SECOND, |hosts, victim| {
         hosts.switch_sh(&black_hole(0));
@@ -62,13 +62,13 @@ fn f4_a_peer_killed_just_as_one_of_its_rails_goes_silent() {
 
 #[test]
 #[ignore = "needs root"]
-fn f4_a_stopped_peer() {
+fn a_stopped_peer() {
     is_named_everywhere(5, PEER_TIMEOUT + SECOND, |_, victim| victim.signal(libc::SIGSTOP));
 }
 
 #[test]
 #[ignore = "needs root"]
-fn f4_a_silent_host() {
+fn a_silent_host() {
     is_named_everywhere(5, PEER_TIMEOUT + SECOND, |hosts, _| {
         hosts.switch_sh("ip link set h1r0 nomaster; ip link set h1r1 nomaster");
     });
@@ -76,7 +76,7 @@ fn f4_a_silent_host() {
 
 #[test]
 #[ignore = "needs root"]
-fn f5_a_peer_that_stays_outside_the_library_is_not_dead() {
+fn a_peer_that_stays_outside_the_library_is_not_dead() {
     if is_rank() {
         let group = Group::from_env().unwrap();
         group.barrier().unwrap();
@@ -95,7 +95,7 @@ fn f5_a_peer_that_stays_outside_the_library_is_not_dead() {
 
 #[test]
 #[ignore = "needs root"]
-fn f5_a_saturated_link_is_not_a_dead_peer() {
+fn a_saturated_link_is_not_a_dead_peer() {
     // The message takes three peer timeouts to cross, and a single bulk of it takes about one.
     const LEN: usize = 3 << 20;
     if is_rank() {
@@ -118,11 +118,11 @@ fn f5_a_saturated_link_is_not_a_dead_peer() {
 
 #[test]
 #[ignore = "needs root"]
-fn f8_too_few_descriptors_gives_the_limit_and_the_need() {
+fn too_few_descriptors_gives_the_limit_and_the_need() {
     let hosts = Hosts::new(2, 4);
     for poor in [0, 5] {
         let rank = |rank| {
-            let limit = if rank == poor { "ulimit -n 28" } else { "" };
+            let limit = if rank == poor { "ulimit -n 28; export WIREUP_SHARED_MEMORY=off" } else { "" };
             wireup_after(&hosts, rank % 2, limit, "check --json").rank(rank, 12, Hosts::ROOT).start()
         };
         let ranks = finish_all((0..12).map(rank));

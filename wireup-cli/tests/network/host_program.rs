@@ -63,7 +63,7 @@ fn two_ranks() {
 
 #[test]
 #[ignore = "needs root"]
-fn f10_timer_signals_interrupt_every_wait() {
+fn timer_signals_interrupt_every_wait() {
     if !is_rank() {
         return two_ranks();
     }
@@ -95,7 +95,7 @@ fn f10_timer_signals_interrupt_every_wait() {
 
 #[test]
 #[ignore = "needs root"]
-fn f10_the_default_sigpipe_action_and_a_peer_that_dies() {
+fn the_default_sigpipe_action_and_a_peer_that_dies() {
     if is_rank() {
         // SAFETY: the default action is always valid.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
@@ -114,7 +114,7 @@ fn f10_the_default_sigpipe_action_and_a_peer_that_dies() {
 
 #[test]
 #[ignore = "needs root"]
-fn f10_an_exec_inherits_nothing_and_a_forked_child_may_drop_its_copy() {
+fn an_exec_inherits_nothing_and_a_forked_child_may_drop_its_copy() {
     if !is_rank() {
         return two_ranks();
     }
@@ -142,7 +142,7 @@ fn f10_an_exec_inherits_nothing_and_a_forked_child_may_drop_its_copy() {
 
 #[test]
 #[ignore = "needs root"]
-fn s2_a_claim_to_a_rank_of_a_running_job_is_refused() {
+fn a_claim_to_a_rank_of_a_running_job_is_refused() {
     if is_rank() {
         let group = Group::from_env().unwrap();
         println!("joined");

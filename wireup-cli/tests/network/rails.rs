@@ -69,25 +69,25 @@ fn survives(cut: &str, mend: &str) {
 
 #[test]
 #[ignore = "needs root"]
-fn f6_a_link_goes_down_at_the_sender() {
+fn a_link_goes_down_at_the_sender() {
     survives("ip -n h0 link set rail0 down", "ip -n h0 link set rail0 up");
 }
 
 #[test]
 #[ignore = "needs root"]
-fn f6_a_link_goes_down_at_the_receiver() {
+fn a_link_goes_down_at_the_receiver() {
     survives("ip -n h1 link set rail0 down", "ip -n h1 link set rail0 up");
 }
 
 #[test]
 #[ignore = "needs root"]
-fn f6_a_rail_silently_drops() {
+fn a_rail_silently_drops() {
     survives(&black_hole(0), "nft flush ruleset");
 }
 
 #[test]
 #[ignore = "needs root"]
-fn f6_the_second_rail_silently_drops_one_way() {
+fn the_second_rail_silently_drops_one_way() {
     let stream = Stream::start(2, 10, "30");
     stream.hosts.sh(1, &firewall("input", "iifname rail1 drop"));
     stream.expect_flow(0);

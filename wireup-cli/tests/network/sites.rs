@@ -240,5 +240,5 @@ fn no_privileges_and_no_proc_or_sys() {
          exec setpriv --bounding-set=-all --inh-caps=-all '{WIREUP}' check --json"
     );
     let reports = check_with(Hosts::ROOT, [0, 0, 1].map(|host| wireup_after(&hosts, host, &script, "")));
-    assert_eq!((devices(&reports[0], 1), devices(&reports[0], 2)), (vec!["lo"], vec!["rail0", "rail1"]));
+    assert_eq!((devices(&reports[0], 1), devices(&reports[0], 2)), (vec!["shm"], vec!["rail0", "rail1"]));
 }

@@ -10,14 +10,24 @@ use crate::support::*;
 const SIZE: u32 = 4;
 const RAILS: u32 = 3;
 const SIZES: [usize; 7] = [0, 8, 1000, 30_000, 70_000, 300_000, 1_500_000];
+/// The most that one round can hold at once: a copy of its three messages for each peer, the one being made, and the one
+/// being compared with its pattern. How much of that it does hold depends on the timing.
+const ROUND_KIB: u64 = (3 * 1_870_000 + 3 * 1_500_000) >> 10;
+const SLACK_KIB: u64 = 4 << 10;
+
+/// This process's own memory in KiB, once every peer has said that it has taken all that was sent.
+fn at_rest(group: &Group, peers: impl Iterator<Item = Rank> + Clone) -> u64 {
+    peers.clone().for_each(|peer| group.send(peer, Tag(1), &[]).unwrap());
+    peers.for_each(|peer| drop(group.recv(peer, Tag(1)).unwrap()));
+    status_kib(std::process::id(), "RssAnon:")
+}
 
 /// Exchanges messages with every rank, round after round, until the file `stop` exists.
 fn all_to_all(stop: &str) {
     let group = Group::from_env().unwrap();
     let me = group.rank().0;
     let peers = || (1..SIZE).map(|step| Rank((me + step) % SIZE));
-    let (mut bytes, mut rounds) = (0, 0);
-    println!("running");
+    let (mut bytes, mut rounds, mut warm) = (0, 0, 0);
     let failures = loop {
         let numbers = || (rounds * 3..rounds * 3 + 3).map(|number| (number, SIZES[number as usize % SIZES.len()]));
         std::thread::scope(|scope| {
@@ -36,13 +46,20 @@ fn all_to_all(stop: &str) {
             }
         });
         rounds += 1;
+        // By now it has had every size beside every other, and needs no more memory unless it leaks.
+        if rounds as usize == SIZES.len() {
+            warm = at_rest(&group, peers());
+            println!("running");
+        }
         let failures: u32 = peers().flat_map(|peer| group.rails(peer)).map(|rail| rail.failures).sum();
         let votes = group.allgather(&[std::fs::exists(stop).unwrap().into()]).unwrap();
         if votes.iter().any(|vote| vote[0] == 1) {
             break failures;
         }
     };
-    println!("rank {me} verified {} MiB in {rounds} rounds, through {failures} rail failures", bytes >> 20);
+    let (mib, last) = (bytes >> 20, at_rest(&group, peers()));
+    println!("rank {me} verified {mib} MiB in {rounds} rounds, through {failures} rail failures; {warm} to {last} KiB");
+    assert!(last <= warm + SLACK_KIB, "its memory at rest has grown");
     assert!(failures > 0, "no flap was noticed");
     group.close().unwrap();
 }
@@ -70,8 +87,9 @@ fn flapping_rails_lose_nothing_and_leak_nothing() {
     let length = Duration::from_secs(std::env::var("SOAK_SECONDS").map_or(10, |seconds| seconds.parse().unwrap()));
     let (hosts, folder) = (Hosts::shaped(SIZE, RAILS, "40mbit"), tempfile::tempdir().unwrap());
     let stop = folder.path().join("stop");
-    let mut ranks =
-        start(Hosts::ROOT, (0..SIZE).map(|host| with(this_test(&hosts, host), "STOP", stop.to_str().unwrap())));
+    // Otherwise glibc keeps a varying number of freed messages for each thread.
+    let rank = |host| with(this_test(&hosts, host), "MALLOC_MMAP_THRESHOLD_", "131072");
+    let mut ranks = start(Hosts::ROOT, (0..SIZE).map(|host| with(rank(host), "STOP", stop.to_str().unwrap())));
     ranks.iter_mut().for_each(|rank| rank.wait_for("running"));
 
     let (began, mut samples) = (Instant::now(), Vec::new());
@@ -101,6 +119,6 @@ fn flapping_rails_lose_nothing_and_leak_nothing() {
         let output = finished.stdout;
         let summary = output.lines().find(|line| line.contains("verified")).unwrap();
         println!("{summary}; peak KiB and descriptors in each half: {early:?}, {late:?}");
-        assert!(late.0 <= early.0 + (4 << 10) && late.1 <= early.1 + (SIZE * RAILS) as usize);
+        assert!(late.0 <= early.0 + ROUND_KIB + SLACK_KIB && late.1 <= early.1 + (SIZE * RAILS) as usize);
     }
 }

@@ -98,19 +98,19 @@ fn strays_do_not_slow_the_job(all_silent: bool) {
 
 #[test]
 #[ignore = "needs root"]
-fn s1_2000_strays_of_all_kinds_at_all_listeners() {
+fn two_thousand_strays_of_all_kinds_at_all_listeners() {
     strays_do_not_slow_the_job(false);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn s1_2000_silent_strays_at_the_root() {
+fn two_thousand_silent_strays_at_the_root() {
     strays_do_not_slow_the_job(true);
 }
 
 #[test]
 #[ignore = "needs root"]
-fn s2_another_job_attempt_or_secret_is_refused_and_harms_nothing() {
+fn another_job_attempt_or_secret_is_refused_and_harms_nothing() {
     let hosts = Hosts::new(2, 1);
     let rank = |rank, (variable, value)| {
         let mut command = hosts.wireup(rank, "check");

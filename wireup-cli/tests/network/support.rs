@@ -1,10 +1,13 @@
 //! Running jobs on test hosts, and watching their interfaces.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use serde_json::Value;
+use tempfile::TempDir;
+use wireup_group::Error;
 
 use crate::common::{Finished, Hosts, Launch, PATIENCE, Running, finish_all, within};
 
@@ -112,11 +115,16 @@ pub fn listeners(hosts: &Hosts, host: u32, count: usize) -> Vec<std::net::Socket
     found
 }
 
-/// The resident KiB and the open descriptors of a process.
+/// The most KiB that a process has had resident, which no moment of looking can miss, and its open descriptors.
 pub fn footprint(pid: u32) -> (u64, usize) {
+    (status_kib(pid, "VmHWM:"), std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count())
+}
+
+/// One figure of a process's memory.
+pub fn status_kib(pid: u32, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
-    (resident.expect("the process has ended"), std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count())
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok());
+    kib.expect("the process has ended")
 }
 
 /// Whether this process is a rank that [`this_test`] started. If so, the test should play that rank and return.
@@ -130,6 +138,65 @@ pub fn this_test(hosts: &Hosts, host: u32) -> Command {
     let name = std::thread::current().name().unwrap().to_owned();
     command.args(["--exact", &name, "--include-ignored", "--nocapture", "--quiet"]).env("NETWORK_TEST_RANK", "1");
     command
+}
+
+/// Runs `test` on all of `cases` at once, in threads that [`this_test`] takes for the calling one.
+pub fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    let name = std::thread::current().name().unwrap().to_owned();
+    std::thread::scope(|scope| {
+        for case in cases {
+            std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, || test(case)).unwrap();
+        }
+    });
+}
+
+/// Tells ranks when to go on. A cue is a file, which a rank can see even when it has no descriptor to spare.
+pub struct Cues(TempDir);
+
+impl Cues {
+    pub fn new() -> Cues {
+        Cues(TempDir::new().unwrap())
+    }
+
+    pub fn for_rank(&self, command: Command) -> Command {
+        with(command, "CUES", self.0.path().to_str().unwrap())
+    }
+
+    pub fn give(&self, name: &str) {
+        std::fs::write(self.0.path().join(name), "").unwrap();
+    }
+}
+
+/// In a rank: the file of a cue.
+pub fn cue(name: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("CUES").unwrap()).join(name)
+}
+
+#[track_caller]
+pub fn await_cue(name: &str) {
+    assert!(within(PATIENCE, || cue(name).exists()), "the cue {name:?} never came");
+}
+
+/// Resets every connection of a host, which must have one.
+#[track_caller]
+pub fn reset_connections(hosts: &Hosts, host: u32) {
+    assert_ne!(hosts.sh(host, "ss -HKt state established"), "", "nothing was reset");
+}
+
+/// Sets the soft limit on the descriptors of a process, and gives the one before.
+pub fn limit_descriptors(pid: u32, limit: u64) -> u64 {
+    let mut old = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each pointer is null or to a live `rlimit`.
+    unsafe {
+        assert_eq!(libc::prlimit(pid as i32, libc::RLIMIT_NOFILE, std::ptr::null(), &mut old), 0);
+        let new = libc::rlimit { rlim_cur: limit, ..old };
+        assert_eq!(libc::prlimit(pid as i32, libc::RLIMIT_NOFILE, &new, std::ptr::null_mut()), 0);
+    }
+    old.rlim_cur
+}
+
+pub fn blamed(error: &Error) -> Vec<u32> {
+    error.blamed().iter().map(|rank| rank.0).collect()
 }
 
 /// The contents of message number `number` from `rank`.

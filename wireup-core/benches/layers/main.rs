@@ -1,15 +1,12 @@
-//! Each layer of core by itself: codec, handshake, roster and delivery.
+//! Each layer of core by itself: codec, handshake and delivery.
 
 mod pipe;
 
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
-use wireup_core::internal::{Advert, Entry, Identity, Incarnation, Roster, probe_decoder};
-use wireup_core::transport::Nic;
-use wireup_core::{
-    Address, Buffer, Completion, Config, ConnectionId, Endpoint, ListenerId, Payload, Rank, Secret, Tag,
-};
+use wireup_core::internal::probe_decoder;
+use wireup_core::{Address, Buffer, Completion, Config, ConnectionId, Endpoint, ListenerId, Payload, Secret, Tag};
 
 use self::pipe::Pipe;
 
@@ -63,18 +60,6 @@ fn handshake(c: &mut Criterion) {
     });
 }
 
-fn roster(c: &mut Criterion) {
-    let advert = Advert { network: 1, nics: vec![Nic::new("eth0", Some(([10, 0, 0, 1].into(), 8)), vec![0; 7])] };
-    let entry = Entry {
-        identity: Identity { incarnation: Incarnation(1), host: "node000001".into(), pid: 1, advert },
-        data: None,
-    };
-    let seal = || Roster::seal(wireup_core::internal::epoch(1), (0..100_000).map(|_| Some(&entry))).unwrap();
-    c.bench_function("roster/seal 100,000 ranks", |b| b.iter(seal));
-    let roster = seal();
-    c.bench_function("roster/read one entry", |b| b.iter(|| roster.entry(black_box(Rank(77_777))).unwrap()));
-}
-
 fn delivery(c: &mut Criterion) {
     let mut group = c.benchmark_group("delivery");
     for (name, len, window) in [("8 B alone", 8, 1), ("8 B by 64", 8, 64), ("1 MiB", 1 << 20, 1)] {
@@ -101,7 +86,7 @@ fn delivery(c: &mut Criterion) {
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
-    for layer in [codec, handshake, roster, delivery] {
+    for layer in [codec, handshake, delivery] {
         layer(&mut criterion);
     }
     criterion.final_summary();

@@ -1,50 +1,95 @@
-//! All the connections of one process on one transport. `Endpoint` and `Job` are both built on it.
+//! All the connections of one process on one transport. `Endpoint` and `wireup-job` are both built on it.
 
+mod addresses;
 mod admission;
+mod commands;
+mod contexts;
+pub(crate) mod gate;
+mod names;
 mod posting;
+mod recalling;
 mod sink;
+mod taking;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-pub(crate) use self::admission::Door;
-use self::admission::Lobby;
-use crate::advert::{Advert, Identity, Incarnation};
-use crate::arena::Arena;
-use crate::budget::Pool;
-use crate::connection::{Connection, Notice, Shared, Terms};
-use crate::frame::Lane;
-use crate::handshake::{Nonces, Purpose};
-use crate::mailbox::Mailbox;
-use crate::transport::{LinkId, MAX_NICS, MIN_PACKET_BYTES, Nic};
-use crate::{Config, ConnectionId, Error, ErrorKind, Phase, RailInfo, Time, Transport};
+use self::gate::Gate;
+use self::names::Names;
+use crate::connection::Connection;
+use crate::connection::live::{Live, Name};
+use crate::connection::shared::{Notice, Shared, Terms};
+use crate::delivery::budget::Pool;
+use crate::delivery::mailbox::Mailbox;
+use crate::delivery::store::Store;
+use crate::link::lobby::Lobby;
+use crate::link::local::Local;
+use crate::link::rails::probing::LONE_STALL;
+use crate::transport::{Capabilities, LinkId, MIN_PACKET_BYTES};
+use crate::types::arena::Arena;
+use crate::types::ids::{Incarnation, Issuer, Lane};
+use crate::wire::advert::{Advert, Identity};
+use crate::wire::handshake::{Nonces, Purpose};
+use crate::{Config, ConnectionId, Error, ErrorKind, OpId, Phase, RailInfo, Time, Transport};
 
-/// How both ends know a connection: the peer, the serial number, and whether this end is the first.
-type Name = (Incarnation, u64, bool);
+/// What a hub is to its process.
+#[derive(Clone, Copy, Debug)]
+pub enum HubRole {
+    /// Its only hub or its first, which lists only the completions that are watched.
+    First,
+    /// Like the first, for another transport of the process with this incarnation.
+    Second(Incarnation),
+    /// Its only hub, which lists every completion.
+    Listing,
+}
 
+/// A connection, and when it is to be serviced.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Hub {
-    pub shared: Shared,
-    pub door: Door,
+struct Slot {
+    id: ConnectionId,
+    connection: Connection,
+    /// Whether it is on the list for the next flush.
+    dirty: bool,
+    /// Whether it was at rest when it was last serviced, and nothing but small messages has been added since.
+    resting: bool,
+    wake_at: Time,
+}
+
+impl Slot {
+    #[inline]
+    fn live_mut(&mut self) -> Option<&mut Live> {
+        self.connection.live_mut()
+    }
+}
+
+/// The connections on one transport, their timers, and the operations posted on them.
+///
+/// The owner calls [`poll`](Hub::poll) and [`flush`](Hub::flush), and then takes every [notice](Hub::poll_notice).
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Hub<G> {
+    shared: Shared,
+    gate: G,
+    leaving: bool,
     lobby: Lobby,
-    connections: Arena<Box<Connection>>,
-    by_name: BTreeMap<Name, ConnectionId>,
+    /// Those who have dialled in to join or to ask.
+    guests: BTreeSet<ConnectionId>,
+    slots: Arena<Slot>,
+    names: Names,
     dirty: Vec<ConnectionId>,
     /// Those whose peers are waiting for this end, or soon will be.
     busy: BTreeSet<ConnectionId>,
     timers: BTreeSet<(Time, ConnectionId)>,
     /// The link that last brought a packet, and so the likeliest to bring the next.
-    hot: Option<LinkId>,
+    hot: Option<(LinkId, ConnectionId)>,
+    /// The recalled operations of which the transport holds memory, and when their links are reset if it still does.
+    recalls: VecDeque<(Time, OpId, ConnectionId)>,
 }
 
-impl Hub {
-    /// A hub for `transport`. A process with two gives the second the first's `incarnation`.
-    pub fn new(
-        transport: &mut dyn Transport,
-        config: Config,
-        incarnation: Option<Incarnation>,
-        lists_completions: bool,
-    ) -> Result<Hub, Error> {
+impl<G: Gate> Hub<G> {
+    /// A hub for `transport`.
+    pub fn new(transport: &mut dyn Transport, config: Config, gate: G, role: HubRole) -> Result<Hub<G>, Error> {
         config.check()?;
         let mut nonces = Nonces::new(transport.entropy()?);
         let info = transport.info();
@@ -53,8 +98,23 @@ impl Hub {
                 format!("the {} transport must carry packets of {MIN_PACKET_BYTES} bytes, and bulks", info.name);
             return Err(Error::new(ErrorKind::Unavailable, Phase::Setup, problem));
         }
-        let incarnation = incarnation.unwrap_or_else(|| Incarnation(nonces.number()));
-        let shared = Shared {
+        let (incarnation, issuer) = match role {
+            HubRole::Second(incarnation) => (incarnation, !incarnation.0),
+            HubRole::First | HubRole::Listing => {
+                let number = nonces.number();
+                (Incarnation(number), number)
+            }
+        };
+        let mailbox = Mailbox::new(Issuer(issuer as u32), config.max_message_bytes, matches!(role, HubRole::Listing));
+        let store = Store {
+            mailbox,
+            pools: Pool::pair(config.budget_bytes),
+            returns: Default::default(),
+            copied_bytes: 0,
+            changes: 0,
+        };
+        let local = Local {
+            config,
             me: Identity {
                 incarnation,
                 host: info.process.host.clone(),
@@ -64,27 +124,82 @@ impl Hub {
             capabilities: info.capabilities.clone(),
             now: transport.now(),
             nonces,
-            mailbox: Mailbox::new(config.max_message_bytes, lists_completions),
-            pools: Pool::pair(config.budget_bytes),
-            copied_bytes: 0,
-            changes: 0,
-            notices: Default::default(),
             owners: BTreeMap::new(),
             doomed: Vec::new(),
-            scratch: Vec::new(),
-            config,
+            sightings: Vec::new(),
         };
-        let (door, lobby, connections, by_name, dirty, busy, timers) = Default::default();
-        Ok(Hub { shared, door, lobby, connections, by_name, dirty, busy, timers, hot: None })
+        let shared =
+            Shared { local, store, notices: Default::default(), scratch: Vec::new(), tally: Default::default() };
+        let (guests, slots, names, dirty, busy, timers) = Default::default();
+        Ok(Hub {
+            shared,
+            gate,
+            leaving: false,
+            lobby: Lobby::new(),
+            guests,
+            slots,
+            names,
+            dirty,
+            busy,
+            timers,
+            hot: None,
+            recalls: VecDeque::new(),
+        })
     }
 
-    /// Starts a connection. It is dialled by the next [`flush`](Hub::flush).
+    /// Its settings.
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.shared.local.config
+    }
+
+    /// This process, with its addresses on this transport.
+    pub fn me(&self) -> &Identity {
+        &self.shared.local.me
+    }
+
+    /// What the transport can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.shared.local.capabilities
+    }
+
+    /// A random number that is never zero.
+    pub fn draw_number(&mut self) -> u64 {
+        self.shared.local.nonces.number()
+    }
+
+    /// The time that it was last told.
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.shared.local.now
+    }
+
+    /// Tells it the time.
+    #[inline]
+    pub fn set_now(&mut self, now: Time) {
+        self.shared.local.now = now;
+    }
+
+    #[inline]
+    pub(crate) fn issuer(&self) -> Issuer {
+        self.shared.store.mailbox.ops.issuer()
+    }
+
+    /// Starts a connection, which the next [`flush`](Hub::flush) dials. If the peer has already begun it, gives that.
     pub fn open(&mut self, terms: Terms) -> ConnectionId {
-        let name = (!terms.purpose.is_brief()).then_some((terms.peer.incarnation, terms.serial, terms.connector));
-        let make = |key| Box::new(Connection::new(ConnectionId(key), terms, &mut self.shared));
-        let id = ConnectionId(self.connections.insert_with(make));
-        self.by_name.extend(name.map(|name| (name, id)));
-        self.with(id, |_, _| ());
+        let (purpose, issuer) = (terms.purpose, self.issuer());
+        let name = Name { peer: terms.peer.incarnation, serial: terms.serial, connector: terms.connector };
+        if let Some((id, _)) = self.names.get(name).filter(|_| !purpose.is_brief()) {
+            return id;
+        }
+        let key = self.slots.insert_with(|key| {
+            let id = ConnectionId(key, issuer);
+            let connection = Connection::Live(Box::new(Live::new(id, terms, &mut self.shared)));
+            Slot { id, connection, dirty: true, resting: false, wake_at: Time::NEVER }
+        });
+        let id = ConnectionId(key, issuer);
+        self.names.insert(name, id, purpose);
+        self.dirty.push(id);
         id
     }
 
@@ -93,174 +208,212 @@ impl Hub {
         self.open(Terms { purpose, peer, serial: 0, connector: true, pinned: None, hold_back: Duration::ZERO, timeout })
     }
 
-    /// Whoever listens at one of `locators`.
-    pub fn whoever(locators: &[Vec<u8>]) -> Identity {
-        let nics = locators.iter().take(MAX_NICS).map(|locator| Nic::new("", None, locator.clone())).collect();
-        Identity { incarnation: Incarnation::ANY, host: String::new(), pid: 0, advert: Advert { network: 0, nics } }
-    }
-
-    /// A connection that has not ended.
+    /// A connection of this hub that has not ended.
     #[inline]
-    pub fn get(&self, id: ConnectionId) -> Option<&Connection> {
-        self.connections.get(id.0).map(Box::as_ref).filter(|connection| !connection.has_ended())
+    pub fn get(&self, id: ConnectionId) -> Option<&Live> {
+        self.slots.get(id.0).filter(|slot| slot.id == id)?.connection.live()
     }
 
-    pub fn connections(&self) -> impl Iterator<Item = &Connection> {
-        self.connections.values().map(Box::as_ref).filter(|connection| !connection.has_ended())
+    /// The connections that have not ended.
+    pub fn connections(&self) -> impl Iterator<Item = &Live> {
+        self.slots.values().filter_map(|slot| slot.connection.live())
     }
 
+    /// Whether every connection has ended, and given back all that it held.
     pub fn is_empty(&self) -> bool {
-        self.connections.len() == 0
+        self.slots.len() == 0 && self.shared.store.returns.is_empty()
     }
 
-    /// Changes a connection, and has it serviced by the next flush.
+    /// Changes a connection that has not ended, and has it serviced by the next flush.
     #[inline]
-    pub fn with<R>(&mut self, id: ConnectionId, change: impl FnOnce(&mut Connection, &mut Shared) -> R) -> Option<R> {
-        let connection = self.connections.get_mut(id.0)?;
-        connection.resting = false;
-        if !std::mem::replace(&mut connection.dirty, true) {
+    fn with<R>(&mut self, id: ConnectionId, change: impl FnOnce(&mut Live, &mut Shared) -> R) -> Option<R> {
+        let slot = self.slots.get_mut(id.0).filter(|slot| slot.id == id)?;
+        let live = slot.connection.live_mut()?;
+        slot.resting = false;
+        if !std::mem::replace(&mut slot.dirty, true) {
             self.dirty.push(id);
         }
-        Some(change(connection, &mut self.shared))
+        Some(change(live, &mut self.shared))
     }
 
-    pub fn with_each(&mut self, mut change: impl FnMut(&mut Connection, &mut Shared)) {
-        for id in self.connections().map(|connection| connection.id).collect::<Vec<_>>() {
-            self.with(id, &mut change);
-        }
+    /// Has a connection serviced by the next flush.
+    #[inline(never)]
+    fn touch(&mut self, id: ConnectionId) {
+        self.with(id, |_, _| ());
     }
 
     /// Takes in what has arrived, and only then looks at the deadlines, so that a late poll condemns nobody.
-    /// A `hot` poll looks at one link alone. The caller flushes afterwards.
+    /// A `hot` poll looks at one link alone.
     #[inline]
-    pub fn poll(&mut self, now: Time, hot: bool, transport: &mut dyn Transport) {
-        self.shared.now = now;
-        if let Some(link) = self.hot.filter(|link| hot && self.shared.owners.contains_key(link)) {
-            return transport.poll_link(link, self);
+    pub fn poll(&mut self, hot: bool, transport: &mut dyn Transport) {
+        if let Some((link, _)) = self.hot.filter(|(link, _)| hot && self.shared.local.owners.contains_key(link)) {
+            return self.poll_link(link, transport);
         }
         transport.poll(self);
-        self.expire_lobby();
-        let due: Vec<_> = self.timers.iter().take_while(|timer| timer.0 <= now).copied().collect();
+        self.follow_addresses(transport);
+        self.lobby.handle_timeout(&mut self.shared.local);
+        self.handle_recall_timeouts();
+        let due: Vec<_> = self.timers.iter().take_while(|timer| timer.0 <= self.now()).copied().collect();
         for timer in due {
             self.timers.remove(&timer);
             self.service(timer.1, true, transport);
         }
     }
 
+    #[inline(always)]
+    fn poll_link(&mut self, link: LinkId, transport: &mut dyn Transport) {
+        transport.poll_link(link, self);
+        if !self.shared.local.sightings.is_empty() {
+            self.follow_addresses(transport);
+        }
+    }
+
     /// Gives the transport all that is ready to go.
     #[inline]
     pub fn flush(&mut self, transport: &mut dyn Transport) {
-        self.flush_lobby(transport);
         let mut next = 0;
         loop {
+            if !self.shared.store.mailbox.withdrawn.is_empty() {
+                self.repost_withdrawn();
+            }
+            let guests = self.guests.len();
+            self.lobby.flush(guests, &self.shared.local, transport);
             while let Some(&id) = self.dirty.get(next) {
                 self.service(id, false, transport);
                 next += 1;
             }
             for lane in Lane::ALL {
-                for id in self.shared.pools[lane as usize].take_starved() {
-                    self.with(id, |_, _| ());
+                for id in self.shared.store.pools[lane as usize].take_starved() {
+                    self.touch(id);
                 }
             }
-            if next == self.dirty.len() {
+            let is_lobby_served = guests == self.guests.len() && !self.lobby.has_answers();
+            if next == self.dirty.len() && is_lobby_served && self.shared.store.mailbox.withdrawn.is_empty() {
                 break;
             }
         }
         self.dirty.clear();
-        self.shared.doomed.drain(..).for_each(|link| transport.abort(link));
+        self.shared.local.doomed.drain(..).for_each(|link| transport.abort(link));
+        let store = &mut self.shared.store;
+        if !store.returns.is_empty() {
+            store.returns.review(&mut store.mailbox);
+        }
     }
 
     #[inline]
     fn service(&mut self, id: ConnectionId, timer: bool, transport: &mut dyn Transport) {
-        let Some(connection) = self.connections.get_mut(id.0) else { return };
-        let had_ended = connection.has_ended();
+        let Some(slot) = self.slots.get_mut(id.0) else { return };
+        let Some(live) = slot.connection.live_mut() else { return };
         if timer {
-            connection.wake_at = Time::NEVER;
+            slot.wake_at = Time::NEVER;
         } else {
-            connection.dirty = false;
+            slot.dirty = false;
+            // What is sent has to be answered in time, so this needs a timer that is due by then.
+            let is_timed = slot.wake_at <= self.shared.local.now + LONE_STALL;
+            if slot.resting && is_timed && live.transmit_at_rest(&mut self.shared, transport) {
+                return;
+            }
         }
-        connection.service(timer, &mut self.shared, transport);
-
+        if live.service(timer, &mut self.shared, transport) {
+            self.names.remove(live.name, live.purpose());
+            self.guests.remove(&id);
+            self.timers.remove(&(slot.wake_at, id));
+            slot.connection.end(&mut self.shared, transport);
+            // A dialler that it has welcomed may count on the link, and this process may be gone before that is confirmed.
+            if self.leaving && self.lobby.is_busy() {
+                self.change_gate(|_| ());
+            }
+            return;
+        }
         // A deadline that has moved later is left as it is, and put right when it fires: that is cheaper.
-        let deadline = connection.next_deadline(&self.shared);
-        if deadline < connection.wake_at || connection.has_ended() {
-            self.timers.remove(&(std::mem::replace(&mut connection.wake_at, deadline), id));
-            self.timers.extend((deadline < Time::NEVER).then_some((deadline, id)));
+        let deadline = live.next_deadline(&self.shared);
+        if deadline < slot.wake_at {
+            self.timers.remove(&(std::mem::replace(&mut slot.wake_at, deadline), id));
+            self.timers.insert((deadline, id));
         }
-        connection.resting = connection.is_at_rest();
-        if connection.is_busy() {
+        slot.resting = live.is_at_rest();
+        if live.is_busy() {
             self.busy.insert(id);
         } else if self.busy.remove(&id) {
-            self.shared.changes += 1;
-        }
-        if connection.has_ended() && !had_ended {
-            let (name, purpose) =
-                ((connection.peer.incarnation, connection.serial, connection.connector), connection.purpose);
-            if !purpose.is_brief() {
-                self.by_name.remove(&name);
-            }
-            self.lobby.handle_ended(name, purpose);
-        }
-        if connection.is_spent() {
-            self.connections.remove(id.0);
-            self.shared.changes += 1;
+            self.shared.store.changes += 1;
         }
     }
 
+    /// Forgets a connection that has ended, once it holds nothing.
+    fn sweep(&mut self, id: ConnectionId) {
+        if self.slots.get(id.0).is_some_and(|slot| matches!(slot.connection, Connection::Spent)) {
+            self.slots.remove(id.0);
+            self.busy.remove(&id);
+            self.shared.store.changes += 1;
+        }
+    }
+
+    /// The next thing that a connection has to tell the owner.
     #[inline]
     pub fn poll_notice(&mut self) -> Option<(ConnectionId, Purpose, Notice)> {
         self.shared.notices.pop_front()
     }
 
+    /// Whether there is a notice to take.
+    #[inline]
+    pub fn has_notices(&self) -> bool {
+        !self.shared.notices.is_empty()
+    }
+
+    /// Something about strangers that an operator should know.
+    #[inline]
     pub fn poll_warning(&mut self) -> Option<String> {
-        self.lobby.warning.take()
+        self.lobby.poll_warning()
     }
 
     /// Whether a flush has something to do.
     #[inline]
-    pub fn is_dirty(&self) -> bool {
-        !self.dirty.is_empty() || !self.shared.doomed.is_empty() || self.lobby.has_answers()
+    fn is_dirty(&self) -> bool {
+        !self.dirty.is_empty()
+            || !self.shared.local.doomed.is_empty()
+            || !self.shared.store.mailbox.withdrawn.is_empty()
+            || self.lobby.has_answers()
     }
 
     /// Whether the owner should flush or take a notice now.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.is_dirty() || !self.shared.notices.is_empty()
+        self.is_dirty() || self.has_notices()
     }
 
     /// Whether some peer is waiting for this end, or soon will be.
-    #[inline]
+    #[inline(always)]
     pub fn is_busy(&self) -> bool {
-        self.is_dirty() || !self.busy.is_empty() || self.lobby.is_busy()
+        self.is_dirty() || !self.busy.is_empty() || !self.shared.store.returns.is_empty() || self.lobby.is_busy()
     }
 
-    /// Whether all that was sent on proven links, and could leave, has left.
-    pub fn is_flushed(&self) -> bool {
-        !self.is_dirty() && !self.busy.iter().filter_map(|&id| self.get(id)).any(Connection::is_unflushed)
-    }
-
+    /// Grows whenever something has happened that could end a wait.
+    #[inline]
     pub fn changes(&self) -> u64 {
-        self.shared.changes + self.shared.mailbox.completed
+        self.shared.store.changes + self.shared.store.mailbox.ops.completed
     }
 
+    /// When a poll is next due if nothing arrives.
     pub fn next_deadline(&self) -> Time {
         if self.has_work() {
             return Time::ZERO;
         }
-        self.timers.first().map_or(Time::NEVER, |timer| timer.0).min(self.lobby.wake_at)
+        let of_recalls = self.recalls.front().map_or(Time::NEVER, |recall| recall.0);
+        self.timers.first().map_or(Time::NEVER, |timer| timer.0).min(self.lobby.next_deadline()).min(of_recalls)
     }
 
     /// What is wrong with the rails of a connection that are not ready.
     pub fn explain(&self, id: ConnectionId, transport: &dyn Transport) -> String {
-        self.get(id).map(|connection| connection.explain_rails(&self.shared, transport)).unwrap_or_default()
+        self.get(id).map(|live| live.explain(&self.shared, transport)).unwrap_or_default()
     }
 
+    /// The rails of a connection that have been tried, or are about to be.
     pub fn rails(&self, id: ConnectionId, transport: &dyn Transport) -> Vec<RailInfo> {
-        self.get(id).map(|connection| connection.rails(&self.shared, transport)).unwrap_or_default()
+        self.get(id).map(|live| live.rails.info(&self.shared.local, transport)).unwrap_or_default()
     }
 }
 
 /// How long one may sleep, given the next deadline and what a transport allows.
-pub(crate) fn sleep_time(now: Time, deadline: Time, allowed: Option<Duration>) -> Option<Duration> {
+pub fn sleep_time(now: Time, deadline: Time, allowed: Option<Duration>) -> Option<Duration> {
     (deadline < Time::NEVER).then(|| deadline - now).into_iter().chain(allowed).min()
 }

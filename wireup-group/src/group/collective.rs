@@ -1,27 +1,33 @@
 //! Barrier, broadcast and allgather.
 
-use wireup_barrier::{Allgather, Barrier, Broadcast, Bytes};
-use wireup_core::{Error, ErrorKind, Phase, Rank};
+use wireup_core::{EAGER_BYTES, Error, Rank};
+use wireup_job::{Collective, Collectives, Outcome, Shortcut};
 
 use super::{Group, Timed};
 use crate::Request;
-use crate::collectives::Machine;
 use crate::engine::Engine;
 use crate::handover::Engine as _;
-use crate::request::Ticket;
 use crate::watch::Subject;
 
 /// # Collectives
 ///
 /// Every rank must call the same collectives in the same order. They never wait behind messages that the application
-/// has not taken. One that needs a rank which has left or failed fails the whole group, under any policy.
+/// has not taken. One that needs a rank which has left or failed fails the whole group, under any policy. In a
+/// [sub-group](Group::split) it fails only the collectives of that.
+///
+/// Ranks that call different ones, or name different roots, fail the group with a
+/// [`Conflict`](crate::ErrorKind::Conflict) that names both calls.
+///
+/// A broadcast returns without waiting for the verdict, and only ever with the bytes of the root that
+/// this rank named. The next barrier, allgather or close waits for it, and so does the 33rd broadcast in a row that
+/// some rank has not entered.
 ///
 /// One that [times out](Group::within) has been entered, and goes on in the background. If this rank's next collective
 /// is of the same kind, timed, untimed or posted, it takes that one up again. With other bytes it is
-/// [`ErrorKind::Usage`].
+/// [`Usage`](crate::ErrorKind::Usage).
 ///
 /// Broadcast and allgather are meant for what start-up exchanges, such as ids and addresses. They are not tuned for
-/// bulk data, and always travel over TCP.
+/// bulk data, and never take verbs or UCX. The [collectives on vectors](Group::collective) are.
 ///
 /// ```
 /// # wireup_group::doctest_ranks(3, |group| {
@@ -40,64 +46,69 @@ impl Group {
     }
 
     /// Gives every rank the `bytes` of `root`. Those of the other ranks are ignored.
+    ///
+    /// If they are over the [limit](crate::Builder::max_message_bytes), the root's call is refused and has not entered.
     pub fn broadcast(&self, root: Rank, bytes: &[u8]) -> Result<Vec<u8>, Error> {
         self.untimed().broadcast(root, bytes)
     }
 
-    /// Gives every rank the `bytes` of all, in order of rank. Their lengths may differ.
+    /// Gives every rank the `bytes` of all, in order of rank. Their lengths may differ, and their total has no limit.
+    ///
+    /// If one rank's are over the [limit](crate::Builder::max_message_bytes), every rank gets
+    /// [`TooLarge`](crate::ErrorKind::TooLarge), which blames that rank, and the group goes on.
     pub fn allgather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
         self.untimed().allgather(bytes)
     }
 
     /// Enters a barrier now, to wait for it later. Up to 4,096 collectives may be posted.
     pub fn post_barrier(&self) -> Request<()> {
-        self.post_collective(self.barrier_machine(), &[])
+        self.post_on_bytes(Ok(Collective::barrier()), |_| Ok(()))
     }
 
     /// The posted form of [`broadcast`](Group::broadcast).
     pub fn post_broadcast(&self, root: Rank, bytes: &[u8]) -> Request<Vec<u8>> {
-        let bytes = self.own_share(root, bytes);
-        self.post_collective(self.broadcast_machine(root, bytes), bytes)
+        self.post_on_bytes(self.prepare_broadcast(root, bytes), Outcome::into_bytes)
     }
 
     /// The posted form of [`allgather`](Group::allgather).
     pub fn post_allgather(&self, bytes: &[u8]) -> Request<Vec<Vec<u8>>> {
-        self.post_collective(self.allgather_machine(bytes), bytes)
+        self.post_on_bytes(self.prepare_allgather(bytes), Outcome::into_shares)
     }
 
-    fn barrier_machine(&self) -> Result<Machine, Error> {
-        let mut barrier = Barrier::new(self.rank().0, self.size()).map_err(misuse)?;
-        barrier.enter().map_err(misuse)?;
-        Ok(Machine::Barrier(barrier))
-    }
-
-    fn own_share<'a>(&self, root: Rank, bytes: &'a [u8]) -> &'a [u8] {
-        if root == self.rank() { bytes } else { &[] }
-    }
-
-    fn broadcast_machine(&self, root: Rank, bytes: &[u8]) -> Result<Machine, Error> {
-        let bytes = self.copy_to_send(bytes)?;
-        Ok(Machine::Broadcast(Broadcast::new(self.rank().0, self.size(), root.0, bytes).map_err(misuse)?, root))
-    }
-
-    fn allgather_machine(&self, bytes: &[u8]) -> Result<Machine, Error> {
+    fn prepare_broadcast(&self, root: Rank, bytes: &[u8]) -> Result<Collective, Error> {
+        let bytes = if root == self.rank() { bytes } else { &[] };
         self.check_length(bytes.len())?;
-        Ok(Machine::Allgather(Allgather::new(self.rank().0, self.size(), bytes).map_err(misuse)?))
+        Collective::broadcast(root, bytes).map(|collective| self.digested(collective, bytes))
     }
 
-    fn post_collective<T: Output>(&self, machine: Result<Machine, Error>, given: &[u8]) -> Request<T> {
-        fn finish<T: Output>(engine: &mut Engine, ticket: &mut Ticket) -> Option<Result<T, Error>> {
-            let Subject::Collective(number) = ticket.subject else { return None };
-            Some(engine.collectives.take(number)?.map(T::from_parts))
+    fn prepare_allgather(&self, bytes: &[u8]) -> Result<Collective, Error> {
+        Collective::allgather(bytes, self.facts.max_message_bytes).map(|collective| self.digested(collective, bytes))
+    }
+
+    /// Reads a large share now if posting it would, which is done under the lock.
+    fn digested(&self, mut collective: Collective, bytes: &[u8]) -> Collective {
+        let context = self.shared.view.context();
+        let is_interrupted = |engine: &Engine| engine.collectives.get(context).is_some_and(Collectives::is_interrupted);
+        if bytes.len() > EAGER_BYTES && self.shared.handover.read(is_interrupted) {
+            collective.digest();
         }
+        collective
+    }
+
+    fn post_on_bytes<T: Default>(
+        &self,
+        collective: Result<Collective, Error>,
+        convert: fn(Outcome) -> Result<T, Error>,
+    ) -> Request<T> {
+        let context = self.shared.view.context();
         let posted = self.shared.handover.with(|engine| {
-            let number = engine.collectives.post(machine?, given, None);
+            let number = engine.collectives.post(&engine.job, context, collective?, None);
             engine.flush();
             number
         });
         match posted {
-            Ok(number) => Request::new(&self.shared, Subject::Collective(number), None, finish),
-            Err(error) => Request::refused(&self.shared, Subject::Collective(0), error),
+            Ok(number) => Request::of_collective(&self.shared, number, convert),
+            Err(error) => Request::refused(&self.shared, Subject::Collective(context, 0), error),
         }
     }
 }
@@ -105,62 +116,57 @@ impl Group {
 impl Timed<'_> {
     /// [`Group::barrier`].
     pub fn barrier(self) -> Result<(), Error> {
-        self.run(self.group.barrier_machine()?, &[])
+        let (shared, context) = (&self.group.shared, self.group.shared.view.context());
+        let dashed = shared.handover.dash(
+            (&mut Shortcut::default(), self.limit.allows_a_dash()),
+            |engine, shortcut| {
+                let taking = engine.collectives.cut_barrier(&mut engine.job, context, shortcut);
+                engine.turn(taking)
+            },
+            |engine, shortcut| {
+                engine.collectives.post(&engine.job, context, shortcut.into_barrier(), self.limit.patience())
+            },
+        );
+        dashed.or_else(|posted| {
+            let number = posted.map_err(|error| shared.view.localize(error))?;
+            self.run_from(Collective::barrier(), Some(number)).map(drop)
+        })
     }
 
     /// [`Group::broadcast`].
     pub fn broadcast(self, root: Rank, bytes: &[u8]) -> Result<Vec<u8>, Error> {
-        let bytes = self.group.own_share(root, bytes);
-        self.run(self.group.broadcast_machine(root, bytes)?, bytes)
+        self.run(self.group.prepare_broadcast(root, bytes)?)?.into_bytes()
     }
 
     /// [`Group::allgather`].
     pub fn allgather(self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        self.run(self.group.allgather_machine(bytes)?, bytes)
+        self.run(self.group.prepare_allgather(bytes)?)?.into_shares()
     }
 
-    fn run<T: Output>(self, machine: Machine, given: &[u8]) -> Result<T, Error> {
-        let (shared, kind) = (&self.group.shared, machine.kind());
+    pub(super) fn run(self, collective: Collective) -> Result<Outcome, Error> {
+        self.run_from(collective, None)
+    }
+
+    /// Waits for `collective`, which it posts unless that has been done.
+    fn run_from(self, mut collective: Collective, mut posted: Option<u64>) -> Result<Outcome, Error> {
+        let (shared, context) = (&self.group.shared, self.group.shared.view.context());
         // Posted and waited for under one lock: between two, it would look like work left to the standby thread.
-        let (mut machine, mut posted) = (Some(machine), None);
-        let result = shared.block(self.limit, Subject::Collective(u64::MAX), |engine| {
-            if let Some(machine) = machine.take() {
-                match engine.collectives.post(machine, given, self.limit.patience()) {
+        let result = shared.block(self.limit, Subject::Collective(context, u64::MAX), |engine| {
+            if posted.is_none() {
+                match engine.collectives.post(&engine.job, context, collective.clone(), self.limit.patience()) {
                     Ok(number) => posted = Some(number),
                     Err(error) => return Some(Err(error)),
                 }
                 engine.flush();
             }
-            engine.collectives.take(posted?)
+            engine.collectives.take(context, posted?)
         });
         if let (Err(_), Some(number)) = (&result, posted) {
-            shared.handover.with(|engine| engine.collectives.interrupt(number, kind, given));
+            collective.digest();
+            shared
+                .handover
+                .with(|engine| engine.collectives.with(context, |driver| driver.interrupt(number, collective)));
         }
-        result?.map(T::from_parts)
-    }
-}
-
-fn misuse(error: wireup_barrier::Error) -> Error {
-    Error::new(ErrorKind::Usage, Phase::Collective, error.to_string())
-}
-
-/// What a collective yields.
-trait Output {
-    fn from_parts(parts: Vec<Bytes>) -> Self;
-}
-
-impl Output for () {
-    fn from_parts(_: Vec<Bytes>) {}
-}
-
-impl Output for Vec<u8> {
-    fn from_parts(mut parts: Vec<Bytes>) -> Vec<u8> {
-        parts.pop().unwrap_or_default().into()
-    }
-}
-
-impl Output for Vec<Vec<u8>> {
-    fn from_parts(parts: Vec<Bytes>) -> Vec<Vec<u8>> {
-        parts.iter().map(|part| part.to_vec()).collect()
+        result?.map_err(|error| shared.view.localize(error))
     }
 }

@@ -1,13 +1,16 @@
 //! Making links ahead of their use, and looking at them.
 
-use wireup_core::{Error, ErrorKind, Phase, RailInfo, RailState, Rank, RankSet};
+use wireup_core::{Error, ErrorKind, Phase, RailInfo, Rank, RankSet};
+use wireup_job::View;
+use wireup_os::descriptors;
 
 use super::{Group, Timed};
+use crate::Request;
 use crate::engine::Engine;
 use crate::handover::Engine as _;
 use crate::request::{Extra, Ticket};
+use crate::wakers::count_pongs;
 use crate::watch::Subject;
-use crate::{Request, sys};
 
 /// # Links
 ///
@@ -28,7 +31,7 @@ impl Group {
 
     /// The posted form of [`connect`](Group::connect).
     pub fn post_connect(&self, peer: Rank) -> Request<()> {
-        self.post_to(peer, Subject::Connect(peer), |engine, ticket| {
+        self.post_to(peer, Subject::Connect, |engine, _, ticket| {
             let Subject::Connect(peer) = ticket.subject else { return None };
             engine.job.poll_connect(peer).map(|ready| ready.then_some(())).transpose()
         })
@@ -40,7 +43,7 @@ impl Group {
             return Request::refused(&self.shared, Subject::ConnectAll, error);
         }
         self.shared.handover.with(|engine| {
-            engine.job.connect_all();
+            engine.job.connect_all(&self.shared.view);
             engine.flush();
         });
         Request::new(&self.shared, Subject::ConnectAll, None, finish_connect_all)
@@ -48,45 +51,44 @@ impl Group {
 
     /// The rails of the connection to `peer`. There are none before the first use.
     pub fn rails(&self, peer: Rank) -> Vec<RailInfo> {
-        self.shared.handover.read(|engine| engine.job.rails(peer))
+        self.shared.outer(peer).map_or(Vec::new(), |peer| self.shared.handover.read(|engine| engine.job.rails(peer)))
     }
 
     /// Measures a round trip on every ready rail to `peer`, connecting first if need be. It yields the
     /// [`rails`](Group::rails) once each of those has answered or gone down.
     pub fn post_ping(&self, peer: Rank) -> Request<Vec<RailInfo>> {
-        let request = self.post_to(peer, Subject::Ping(peer), finish_ping);
-        if peer.0 >= self.size() {
-            return request;
-        }
+        let request = self.post_to(peer, Subject::Ping, finish_ping);
+        let Ok(peer) = self.shared.outer(peer) else { return request };
         let mut ticket = Ticket { subject: Subject::Ping(peer), op: None, extra: Extra::None };
-        self.shared.handover.with(|engine| finish_ping(engine, &mut ticket));
+        self.shared.handover.with(|engine| finish_ping(engine, &self.shared.view, &mut ticket));
         request.with_extra(ticket.extra)
     }
 
-    fn post_to<T>(&self, peer: Rank, subject: Subject, finish: crate::request::Finish<T>) -> Request<T> {
-        if peer.0 >= self.size() {
-            let problem = format!("there is no rank {peer} in a group of {}", self.size());
-            return Request::refused(&self.shared, subject, Error::new(ErrorKind::Usage, Phase::Connect, problem));
-        }
+    fn post_to<T>(&self, peer: Rank, subject: fn(Rank) -> Subject, finish: crate::request::Finish<T>) -> Request<T> {
+        let peer = match self.shared.view.check(peer, Phase::Connect) {
+            Ok(peer) => peer,
+            Err(error) => return Request::refused(&self.shared, subject(peer), error),
+        };
         self.shared.handover.with(|engine| {
             engine.job.connect(peer);
             engine.flush();
         });
-        Request::new(&self.shared, subject, None, finish)
+        Request::new(&self.shared, subject(peer), None, finish)
     }
 
-    /// Counts one descriptor for each rail of each peer. Other threads may need more (F8).
+    /// Counts one descriptor for each rail of each peer. Other threads may need more.
     fn check_descriptors(&self) -> Result<(), Error> {
         if self.transport_name() != "tcp" {
             return Ok(());
         }
-        let (limit, peers) = (sys::descriptor_limit(), self.size() as usize - 1);
+        let (limit, peers) = (descriptors::limit(), self.size() as usize - 1);
         // A peer seldom has more rails than this end has addresses, so the usual case needs no look at the roster.
-        if sys::open_descriptors() + peers * self.addresses().len().max(1) <= limit {
+        if descriptors::count() + peers * self.addresses().len().max(1) <= limit {
             return Ok(());
         }
         // Counted under the lock, so that a link that is being accepted meanwhile is not counted twice.
-        let need = self.shared.handover.read(|engine| sys::open_descriptors() + engine.job.links_lacking());
+        let need =
+            self.shared.handover.read(|engine| descriptors::count() + engine.job.links_lacking(&self.shared.view));
         if need <= limit {
             return Ok(());
         }
@@ -99,15 +101,15 @@ impl Group {
     }
 }
 
-fn finish_connect_all(engine: &mut Engine, _: &mut Ticket) -> Option<Result<(), Error>> {
+fn finish_connect_all(engine: &mut Engine, view: &View, _: &mut Ticket) -> Option<Result<(), Error>> {
     if let Some(failure) = engine.job.failure() {
         return Some(Err(failure.clone()));
     }
-    if !engine.job.unconnected().is_empty() {
+    if engine.job.unconnected().iter().any(|rank| view.inner(rank).is_some()) {
         return None;
     }
     let (mut failed, mut first) = (RankSet::new(), None);
-    for peer in (0..engine.size).map(Rank) {
+    for peer in view.members() {
         // A rank that has already closed is no failure of the mesh.
         match engine.job.poll_connect(peer) {
             Err(error) if error.kind() != ErrorKind::PeerLeft => {
@@ -127,7 +129,7 @@ fn finish_connect_all(engine: &mut Engine, _: &mut Ticket) -> Option<Result<(), 
     })
 }
 
-fn finish_ping(engine: &mut Engine, ticket: &mut Ticket) -> Option<Result<Vec<RailInfo>, Error>> {
+fn finish_ping(engine: &mut Engine, _: &View, ticket: &mut Ticket) -> Option<Result<Vec<RailInfo>, Error>> {
     let Subject::Ping(peer) = ticket.subject else { return None };
     match engine.job.poll_connect(peer) {
         Ok(true) => {}
@@ -135,14 +137,14 @@ fn finish_ping(engine: &mut Engine, ticket: &mut Ticket) -> Option<Result<Vec<Ra
         Err(error) => return Some(Err(error)),
     }
     let rails = engine.job.rails(peer);
-    let counts = |rail: &RailInfo| (rail.state == RailState::Ready).then_some((rail.pongs, rail.failures));
+    let pongs = count_pongs(&rails);
     if let Extra::None = ticket.extra {
-        ticket.extra = Extra::Pongs(rails.iter().map(counts).collect());
+        ticket.extra = Extra::Pongs(pongs.clone());
         engine.job.ping(peer);
         engine.flush();
     }
     let Extra::Pongs(before) = &ticket.extra else { return None };
-    let unanswered = rails.iter().zip(before).any(|(rail, before)| before.is_some() && counts(rail) == *before);
+    let unanswered = pongs.iter().zip(before).any(|(now, before)| before.is_some() && now == before);
     (!unanswered).then_some(Ok(rails))
 }
 

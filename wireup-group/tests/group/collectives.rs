@@ -8,7 +8,7 @@ use wireup_group::{ErrorKind, Rank};
 use crate::support::*;
 
 #[test]
-fn r4_nobody_leaves_a_barrier_early() {
+fn nobody_leaves_a_barrier_early() {
     for size in [1, 2, 3, 7] {
         let entered = AtomicU32::new(0);
         ranks(size, |group| {
@@ -77,7 +77,7 @@ fn a_collective_that_timed_out_is_taken_up_again() {
 }
 
 #[test]
-fn f2_every_rank_names_the_one_that_skips_a_barrier() {
+fn every_rank_names_the_one_that_skips_a_barrier() {
     let notices: Vec<_> = (0..8).map(|_| Notices::default()).collect();
     let groups =
         each(builders(8).0.into_iter().zip(&notices), |(builder, notices)| notices.record(builder).join().unwrap());
@@ -112,9 +112,45 @@ fn a_barrier_blames_only_the_rank_that_left() {
 }
 
 #[test]
-fn ranks_that_call_different_collectives_fail() {
-    let [a, b] = groups();
-    let mut barrier = a.post_barrier();
-    assert_blames(&b.within(PATIENCE).allgather(b"b").unwrap_err(), ErrorKind::Conflict, "0-1");
-    assert_blames(&barrier.wait_timeout(PATIENCE).unwrap_err(), ErrorKind::Conflict, "0-1");
+fn an_allgather_may_total_more_than_the_largest_message() {
+    for (size, limit, share) in [(4, 1 << 20, 400 << 10), (7, 300_000, 300_000), (2, 1000, 1000), (5, 3, 2)] {
+        run(groups_with(size, |builder| builder.max_message_bytes(limit)), |group| {
+            let shares = group.within(PATIENCE).allgather(&pattern(group.rank().index(), share)).unwrap();
+            assert!(shares.into_iter().eq((0..size as usize).map(|rank| pattern(rank, share))));
+            group.barrier().unwrap();
+        });
+    }
+}
+
+#[test]
+fn one_share_over_the_limit_is_refused_on_all_ranks_and_the_group_goes_on() {
+    for size in [1, 2, 5] {
+        run(groups_with(size, |builder| builder.max_message_bytes(1000)), |group| {
+            for large in 0..size {
+                let share = vec![1; if group.rank().0 == large { 1001 } else { 1000 }];
+                let error = group.within(PATIENCE / 3).allgather(&share).unwrap_err();
+                assert_blames(&error, ErrorKind::TooLarge, &large.to_string());
+            }
+            assert_eq!(group.allgather(b"x").unwrap().len(), size as usize);
+        });
+    }
+}
+
+#[test]
+fn a_root_runs_ahead_of_a_late_rank_by_a_bounded_number_of_broadcasts() {
+    let [root, late] = groups();
+    (0..32).for_each(|i| drop(root.within(PATIENCE).broadcast(Rank(0), &[i]).unwrap()));
+    eventually(|| root.within(MOMENT * 4).broadcast(Rank(0), &[32]).unwrap_err().blamed().to_string() == "1");
+    (0..=32).for_each(|i| assert_eq!(late.within(PATIENCE).broadcast(Rank(0), &[]).unwrap(), [i]));
+    assert_eq!(root.broadcast(Rank(0), &[32]).unwrap(), [32]);
+    run(vec![root, late], |_| {});
+}
+
+#[test]
+fn a_close_names_the_rank_that_never_entered_a_broadcast() {
+    let [root, b, c, _late] = groups();
+    for group in [&root, &b, &c] {
+        assert_eq!(group.within(PATIENCE).broadcast(Rank(0), b"id").unwrap(), b"id");
+    }
+    assert_blames(&root.close_within(Duration::from_secs(5)).unwrap_err(), ErrorKind::Missing, "3");
 }

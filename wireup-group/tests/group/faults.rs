@@ -4,7 +4,7 @@ use wireup_group::{ANY_RANK, ErrorKind, Event, Rank, Tag};
 
 use crate::support::*;
 
-fn barrier_then_close(rounds: usize) {
+fn repeat_barrier_then_close(rounds: usize) {
     for round in 0..rounds {
         ranks(2 + round as u32 % 3, |group| {
             let (me, size) = (group.rank().0, group.size());
@@ -20,18 +20,18 @@ fn barrier_then_close(rounds: usize) {
 }
 
 #[test]
-fn r5_barrier_then_close_with_unread_data_in_flight() {
-    barrier_then_close(200);
+fn barrier_then_close_with_unread_data_in_flight() {
+    repeat_barrier_then_close(200);
 }
 
 #[test]
 #[ignore = "needs several seconds"]
-fn r5_thousands_of_times() {
-    barrier_then_close(2000);
+fn barrier_then_close_thousands_of_times() {
+    repeat_barrier_then_close(2000);
 }
 
 #[test]
-fn r6_ranks_first_talk_after_the_root_has_gone() {
+fn ranks_first_talk_after_the_root_has_gone() {
     let mut groups = groups_with(8, |builder| builder);
     groups.remove(0).close().unwrap();
     let (a, b) = (&groups[2], &groups[4]);
@@ -55,7 +55,7 @@ fn what_a_rank_sent_before_it_left_can_still_be_received() {
 }
 
 #[test]
-fn f3_an_abort_wakes_every_waiter_on_every_rank() {
+fn an_abort_wakes_every_waiter_on_every_rank() {
     let groups = groups::<8>();
     each((0..8 * 3).map(|i| (&groups[i / 3], i % 3)), |(group, thread)| {
         let error = match (group.rank().0, thread) {
@@ -95,7 +95,7 @@ fn closing_is_bounded_when_a_live_peer_never_receives() {
 }
 
 #[test]
-fn r5_an_unread_message_whose_link_was_never_made_is_no_failure() {
+fn an_unread_message_whose_link_was_never_made_is_no_failure() {
     let join = |(rank, builder): (usize, wireup_group::Builder)| builder.manual(rank == 3).join().unwrap();
     let mut groups = each(builders(8).0.into_iter().enumerate(), join);
     let (receiver, sender) = (groups.remove(5), groups.remove(3));
@@ -108,4 +108,22 @@ fn r5_an_unread_message_whose_link_was_never_made_is_no_failure() {
         barrier.wait().unwrap();
         sender.close().unwrap();
     });
+}
+
+#[test]
+fn a_failed_group_receives_nothing_from_a_link_that_is_made_later() {
+    let groups = groups_with(8, |builder| builder.manual(true));
+    // These two share no link, and no other rank runs, so rank 3 hears of the failure only by dialling.
+    let (failed, late) = (&groups[5], &groups[3]);
+    failed.abort("before the link");
+    assert!(late.try_send(Rank(5), TAG, b"too late").unwrap());
+    let deadline = std::time::Instant::now() + PATIENCE;
+    while late.failure().is_none() {
+        assert!(std::time::Instant::now() < deadline);
+        [failed, late].iter().for_each(|group| group.progress(MOMENT / 10));
+    }
+    for from in [Some(Rank(0)), Some(Rank(3)), None] {
+        assert_eq!(failed.recv(from, TAG).unwrap_err().kind(), ErrorKind::Aborted);
+    }
+    each(groups, drop);
 }

@@ -23,6 +23,23 @@ fn every_rank_gets_the_same_roster() {
 }
 
 #[test]
+fn ranks_meet_at_addresses_that_the_program_hands_on() {
+    let rank = |rank| builder(rank, 2, "unused:1").interfaces(wireup_group::InterfaceFilter::loopback());
+    assert_eq!(rank(1).root_addresses([]).join().unwrap_err().kind(), ErrorKind::Settings);
+    let (sender, listening) = std::sync::mpsc::channel();
+    let root = rank(0).root_addresses([]).on_notice(move |notice| {
+        if let Notice::Listening { addresses, .. } = notice {
+            sender.send(addresses.clone()).unwrap();
+        }
+    });
+    let root = std::thread::spawn(|| root.join().unwrap());
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let addresses = [silent.local_addr().unwrap()].into_iter().chain(listening.recv().unwrap());
+    let other = rank(1).root_addresses(addresses).join().unwrap();
+    run(vec![root.join().unwrap(), other], |group| group.barrier().unwrap());
+}
+
+#[test]
 fn the_root_assigns_ranks_in_order_of_arrival() {
     let (builders, address) = builders(6);
     let groups = std::thread::scope(|scope| {
@@ -40,7 +57,7 @@ fn the_root_assigns_ranks_in_order_of_arrival() {
 }
 
 #[test]
-fn f1_ranks_wait_for_a_late_root() {
+fn ranks_wait_for_a_late_root() {
     let (_reserved, port) = reserved_port();
     let notices = Notices::default();
     each(0..4, |rank| {
@@ -54,7 +71,7 @@ fn f1_ranks_wait_for_a_late_root() {
 }
 
 #[test]
-fn f2_every_rank_names_the_one_that_never_starts() {
+fn every_rank_names_the_one_that_never_starts() {
     let hosts = ["a", "b", "c", "lost-host"].map(String::from).to_vec();
     each(builders(4).0.into_iter().take(3), |builder| {
         let notices = Notices::default();
@@ -75,7 +92,7 @@ fn a_root_that_never_starts_is_named_with_its_address() {
 }
 
 #[test]
-fn s3_two_claims_to_one_rank_fail_at_once() {
+fn two_claims_to_one_rank_fail_at_once() {
     for rank in [0, 1] {
         let (mut builders, address) = builders(3);
         builders.truncate(rank as usize + 1);
@@ -89,7 +106,7 @@ fn s3_two_claims_to_one_rank_fail_at_once() {
 }
 
 #[test]
-fn s4_ranks_that_disagree_on_the_size_fail_at_once() {
+fn ranks_that_disagree_on_the_size_fail_at_once() {
     let (mut builders, address) = builders(17);
     builders.truncate(1);
     builders.push(builder(1, 23, &address));
@@ -118,7 +135,7 @@ fn strangers_are_refused_and_the_job_is_unharmed() {
 }
 
 #[test]
-fn f9_many_groups_start_at_once_in_one_process() {
+fn many_groups_start_at_once_in_one_process() {
     let epochs = each(0..12u8, |job| {
         let groups = groups_with(3, |builder| builder);
         let epoch = groups[0].epoch();
@@ -129,7 +146,7 @@ fn f9_many_groups_start_at_once_in_one_process() {
 }
 
 #[test]
-fn f9_a_job_restarts_at_once_on_a_fixed_port() {
+fn a_job_restarts_at_once_on_a_fixed_port() {
     let (_reserved, port) = reserved_port();
     for _ in 0..10 {
         let groups = each(0..3, |rank| builder(rank, 3, &format!("127.0.0.1:{port}")).join().unwrap());
@@ -193,4 +210,17 @@ fn a_large_group_is_told_who_is_missing_once_arrivals_pause() {
     });
     // From this root, a broadcast needs links that are not control links.
     run(groups, |group| assert_eq!(group.broadcast(Rank(77), &group.rank().0.to_le_bytes()).unwrap(), [77, 0, 0, 0]));
+}
+
+#[test]
+fn a_transport_of_the_callers_own_carries_the_messages() {
+    let own =
+        |builder: wireup_group::Builder| builder.shared_memory(false).transport_with(wireup_shm::ShmTransport::open);
+    run(groups_with(2, own), |group| {
+        let (peer, mut theirs) = (other(group), vec![0u8; 100_000]);
+        group.send_recv((peer, TAG, &pattern(1, 100_000)), (peer, TAG, &mut theirs)).unwrap();
+        assert!(is_pattern(1, &theirs));
+        assert_eq!((group.transport_name(), &*group.rails(peer)[0].device), ("shm", "shm"));
+        group.barrier().unwrap();
+    });
 }

@@ -1,6 +1,8 @@
 //! Delivery: sizes, order, buffers, limits and the budget.
 
-use wireup_group::{ANY_RANK, Buffer, EAGER_BYTES, ErrorKind, MAX_HEADER_BYTES, Payload, RailState, Rank, Tag};
+use wireup_group::{
+    ANY_RANK, Buffer, Builder, EAGER_BYTES, ErrorKind, MAX_HEADER_BYTES, Payload, RailState, Rank, Tag,
+};
 
 use crate::support::*;
 
@@ -65,7 +67,7 @@ fn threads_send_and_receive_at_once() {
 }
 
 #[test]
-fn r1_all_ranks_dial_each_other_at_once() {
+fn all_ranks_dial_each_other_at_once() {
     for _ in 0..5 {
         ranks(8, |group| {
             let peers = || (0..8).map(Rank).filter(|&peer| peer != group.rank());
@@ -217,10 +219,9 @@ fn a_receiver_that_takes_nothing_from_127_senders_keeps_its_budget_and_passes_ba
                     assert_eq!(message.payload()[..], i.to_le_bytes().repeat(1024));
                 }
             }
-            // Only the next barrier's signals may be left.
-            assert!(group.unmatched_bytes() < 4096);
         }
         group.barrier().unwrap();
+        assert_eq!(group.unmatched_bytes(), 0);
     });
 }
 
@@ -236,6 +237,47 @@ fn a_wait_that_the_budget_blocks_says_so() {
 }
 
 #[test]
+fn copies_keep_one_bound_whatever_their_tags_and_the_wait_names_it() {
+    const LEN: usize = 100_000;
+    for manual in [false, true] {
+        let join = |(rank, builder): (usize, Builder)| {
+            builder.manual(manual && rank == 0).copy_budget_bytes(10 * LEN).join().unwrap()
+        };
+        let groups = each(builders(3).0.into_iter().enumerate(), join);
+        let sender = &groups[0];
+        sender.connect_all().unwrap();
+        // In manual mode, a send that has been announced when it times out counts as sent.
+        let send = |to, tag| sender.within(MOMENT).send(Rank(to), Tag(tag), &pattern(tag as usize, LEN));
+        (0..10).for_each(|tag| send(1, tag).unwrap());
+        let error = send(1, 10).unwrap_err();
+        assert_blames(&error, ErrorKind::TimedOut, "1");
+        assert!(error.message().contains("copy_budget_bytes"), "{error}");
+        assert!(!sender.try_send(Rank(1), TAG, &[0; LEN]).unwrap());
+        // One slow receiver holds up no other.
+        send(2, 0).unwrap();
+        assert_blames(&send(2, 1).unwrap_err(), ErrorKind::TimedOut, "2");
+
+        run(groups, |group| match group.rank().0 {
+            0 => (10..30).for_each(|tag| group.send(Rank(1), Tag(tag), &pattern(tag as usize, LEN)).unwrap()),
+            1 => (0..30)
+                .for_each(|tag| assert!(is_pattern(tag as usize, group.recv(Rank(0), Tag(tag)).unwrap().payload()))),
+            _ => drop(group.recv(Rank(0), Tag(0)).unwrap()),
+        });
+    }
+}
+
+#[test]
+fn a_large_send_that_is_refused_keeps_no_room_for_copies() {
+    for manual in [false, true] {
+        let group = groups_with(1, |builder| builder.manual(manual).copy_budget_bytes(0)).remove(0);
+        let refused = group.send_with_header(Rank(0), TAG, &[0; MAX_HEADER_BYTES + 1], &[0; 100_000]);
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::TooLarge);
+        assert!(group.try_send(Rank(0), TAG, &[0; 100_000]).unwrap());
+        group.recv(Rank(0), TAG).unwrap();
+    }
+}
+
+#[test]
 fn a_mesh_is_pinged_and_tested_rail_by_rail() {
     ranks(5, |group| {
         group.connect_all().unwrap();
@@ -245,7 +287,8 @@ fn a_mesh_is_pinged_and_tested_rail_by_rail() {
         for peer in (0..5).map(Rank).filter(|&peer| peer != group.rank()) {
             let rails = group.post_ping(peer).wait_timeout(PATIENCE).unwrap();
             let rail = rails.iter().find(|rail| rail.state == RailState::Ready).unwrap();
-            assert!(rail.rtt.is_some() && (rail.device == "lo" || group.transport_name() != "tcp"));
+            let device = if has_shared_memory() { "shm" } else { "lo" };
+            assert!(rail.rtt.is_some() && (rail.device == device || group.transport_name() != "tcp"));
             let message = group.post_recv_on(peer, TAG, None, rail.rail).wait().unwrap();
             assert!(is_pattern(group.rank().index(), message.payload()));
         }

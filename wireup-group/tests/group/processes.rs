@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal};
-use wireup_group::{ErrorKind, Event, FailurePolicy, Group, Rank};
+use wireup_group::{ANY_RANK, Builder, ErrorKind, Event, FailurePolicy, Group, Notice, Rank};
 
 use crate::support::*;
 
@@ -51,7 +51,11 @@ fn alone(work: impl FnOnce()) {
 
 /// The groups of all ranks but the last, which is a process that joins and then idles. `None` in that process.
 fn with_victim(size: u32, policy: FailurePolicy) -> Option<(Vec<Group>, Process)> {
-    let adjust = |builder: wireup_group::Builder| builder.policy(policy).peer_timeout(Duration::from_secs(3));
+    with_adjusted_victim(size, |builder| builder.policy(policy))
+}
+
+fn with_adjusted_victim(size: u32, adjust: impl Fn(Builder) -> Builder + Sync) -> Option<(Vec<Group>, Process)> {
+    let adjust = |builder| adjust(builder).peer_timeout(Duration::from_secs(3));
     if let Some(root) = in_child() {
         let group = adjust(builder(size - 1, size, &root)).join().unwrap();
         group.barrier().unwrap();
@@ -67,7 +71,7 @@ fn with_victim(size: u32, policy: FailurePolicy) -> Option<(Vec<Group>, Process)
 }
 
 #[test]
-fn f7_a_killed_rank_is_named_everywhere_and_closing_ends() {
+fn a_killed_rank_is_named_everywhere_and_closing_ends() {
     let Some((groups, victim)) = with_victim(6, FailurePolicy::FailGroup) else { return };
     drop(groups[0].post_send(Rank(5), TAG, vec![0; 1 << 20]));
     drop(victim);
@@ -78,7 +82,7 @@ fn f7_a_killed_rank_is_named_everywhere_and_closing_ends() {
 }
 
 #[test]
-fn f7_closing_ends_when_a_peer_is_stopped() {
+fn closing_ends_when_a_peer_is_stopped() {
     let Some((mut groups, victim)) = with_victim(2, FailurePolicy::FailGroup) else { return };
     victim.signal(Signal::STOP);
     drop(groups[0].post_send(Rank(1), TAG, vec![0; 1 << 20]));
@@ -101,7 +105,98 @@ fn under_isolation_the_others_carry_on() {
 }
 
 #[test]
-fn r2_a_rank_that_restarts_after_the_join_is_not_taken_for_the_old_one() {
+fn under_isolation_a_death_concerns_only_the_sub_groups_that_hold_that_rank() {
+    let Some((groups, victim)) = with_victim(4, FailurePolicy::Isolate) else { return };
+    let make = |ranks: &[u32]| {
+        each(&groups, |group| group.subgroup(&ranks.iter().copied().map(Rank).collect::<Vec<_>>()).unwrap())
+    };
+    let (with, without) = (make(&[0, 3, 1, 2]), make(&[2, 1, 0]));
+    let barriers: Vec<_> = with.iter().map(Group::post_barrier).collect();
+    drop(victim);
+    each(barriers, |mut barrier| {
+        assert_blames(&barrier.wait_timeout(PATIENCE).unwrap_err(), ErrorKind::PeerFailed, "1")
+    });
+    each(with.into_iter().zip(without), |(with, without)| {
+        assert_blames(&with.allgather(&[]).unwrap_err(), ErrorKind::PeerFailed, "1");
+        assert_blames(&with.peer_error(Rank(1)).unwrap(), ErrorKind::PeerFailed, "1");
+        without.within(PATIENCE).barrier().unwrap();
+        assert_eq!(without.failure(), None);
+        let has_heard = |group: &Group| {
+            std::iter::from_fn(|| group.poll_event()).any(|event| matches!(event, Event::PeerFailed { .. }))
+        };
+        assert!(has_heard(&with) && !has_heard(&without));
+        without.close().unwrap();
+    });
+}
+
+#[test]
+fn survivors_that_wait_for_each_other_are_woken_with_the_cause_and_keep_their_links() {
+    let Some((groups, victim)) = with_victim(5, FailurePolicy::Recover) else { return };
+    each(&groups, |group| group.connect_all().unwrap());
+    drop(victim);
+    let next = each(&groups, |group| {
+        let error = match group.rank().0 {
+            0 => group.within(PATIENCE).barrier().unwrap_err(),
+            1 => group.within(PATIENCE).recv(Rank(0), TAG).unwrap_err(),
+            2 => group.post_send(Rank(0), TAG, vec![0; 1 << 20]).wait_timeout(PATIENCE).unwrap_err(),
+            _ => group.subgroup(&[Rank(3), Rank(0)]).and_then(|part| part.within(PATIENCE).barrier()).unwrap_err(),
+        };
+        assert!(error.kind() == ErrorKind::PeerFailed && error.message().contains("rank 4"), "{error:?}");
+        assert_eq!((group.failure(), group.agree(true)), (None, Ok(false)));
+        group.within(PATIENCE).shrink().unwrap()
+    });
+    drop(groups);
+    run(next, |group| {
+        assert!(!group.rails(Rank((group.rank().0 + 2) % 4)).is_empty());
+        assert_eq!(crate::generations::launched(group), [0, 1, 2, 3]);
+    });
+}
+
+#[test]
+fn under_isolation_only_the_rank_that_died_in_a_barrier_has_a_peer_error() {
+    let Some((groups, victim)) = with_victim(4, FailurePolicy::Isolate) else { return };
+    let barriers: Vec<_> = groups.iter().map(Group::post_barrier).collect();
+    drop(victim);
+    each(groups.iter().zip(barriers), |(group, mut barrier)| {
+        assert_blames(&barrier.wait_timeout(PATIENCE).unwrap_err(), ErrorKind::PeerFailed, "3");
+        assert_blames(&group.peer_error(Rank(3)).unwrap(), ErrorKind::PeerFailed, "3");
+        assert_eq!([0, 1, 2].map(|rank| group.peer_error(Rank(rank))), [None, None, None]);
+    });
+}
+
+#[test]
+fn a_wait_for_any_rank_names_those_that_have_died_or_left() {
+    let notices = Notices::default();
+    let adjust = |builder| notices.record(builder).policy(FailurePolicy::Isolate);
+    let Some((mut groups, victim)) = with_adjusted_victim(4, adjust) else { return };
+    groups.remove(2).close().unwrap();
+    drop(victim);
+    eventually(|| [2, 3].into_iter().all(|rank| groups[0].peer_error(Rank(rank)).is_some()));
+    let error = groups[0].within(Duration::from_secs(4)).recv(ANY_RANK, TAG).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
+    for rank in ["rank 2 ", "rank 3 "] {
+        assert!(error.message().contains(rank), "{error}");
+        let names_it = |text: &str| text.contains("from any rank") && text.contains(rank);
+        assert!(notices.any(|notice| matches!(notice, Notice::Warning(text) if names_it(text))));
+    }
+}
+
+#[test]
+fn under_isolation_a_death_after_a_broadcast_has_returned_fails_nobody_else() {
+    let Some((groups, victim)) = with_victim(4, FailurePolicy::Isolate) else { return };
+    groups.iter().for_each(|group| assert_eq!(group.within(PATIENCE).broadcast(Rank(0), b"id").unwrap(), b"id"));
+    drop(victim);
+    each(&groups, |group| {
+        eventually(|| group.peer_error(Rank(3)).is_some());
+        let (next, previous) = (Rank((group.rank().0 + 1) % 3), Rank((group.rank().0 + 2) % 3));
+        group.send(next, TAG, b"on").unwrap();
+        group.within(PATIENCE).recv(previous, TAG).unwrap();
+    });
+    assert_blames(&groups[0].within(PATIENCE).broadcast(Rank(0), b"id").unwrap_err(), ErrorKind::PeerFailed, "3");
+}
+
+#[test]
+fn a_rank_that_restarts_after_the_join_is_not_taken_for_the_old_one() {
     let Some((groups, victim)) = with_victim(3, FailurePolicy::Isolate) else { return };
     drop(victim);
     let error =
@@ -113,7 +208,7 @@ fn r2_a_rank_that_restarts_after_the_join_is_not_taken_for_the_old_one() {
 }
 
 #[test]
-fn s3_a_rank_that_dies_during_start_up_can_be_replaced() {
+fn a_rank_that_dies_during_start_up_can_be_replaced() {
     if let Some(root) = in_child() {
         return drop(builder(1, 3, &root).join());
     }
@@ -138,7 +233,7 @@ fn descriptors() -> impl Iterator<Item = i32> {
 }
 
 #[test]
-fn s5_with_loopback_nothing_listens_anywhere_else() {
+fn with_loopback_nothing_listens_anywhere_else() {
     alone(|| {
         let (_reserved, port) = reserved_port();
         let by_name = |rank| builder(rank, 2, &format!("some-host:{port}")).interfaces("127.0.0.0/8".parse().unwrap());
@@ -147,11 +242,8 @@ fn s5_with_loopback_nothing_listens_anywhere_else() {
         let borrowed = descriptors().map(|fd| unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) });
         let listeners = borrowed.filter(|fd| rustix::net::sockopt::socket_acceptconn(fd) == Ok(true));
         let addresses: Vec<_> =
-            listeners.map(|fd| socket2::SockRef::from(&fd).local_addr().unwrap().as_socket()).collect();
-        assert!(
-            addresses.len() >= 6 && addresses.iter().all(|address| address.unwrap().ip().is_loopback()),
-            "{addresses:?}"
-        );
+            listeners.filter_map(|fd| socket2::SockRef::from(&fd).local_addr().unwrap().as_socket()).collect();
+        assert!(addresses.len() >= 6 && addresses.iter().all(|address| address.ip().is_loopback()), "{addresses:?}");
     });
 }
 
@@ -169,7 +261,7 @@ fn closing_gives_back_every_descriptor_and_manual_mode_starts_no_thread() {
 }
 
 #[test]
-fn f8_a_mesh_that_needs_too_many_descriptors_gives_the_limit_and_the_need() {
+fn a_mesh_that_needs_too_many_descriptors_gives_the_limit_and_the_need() {
     alone(|| {
         let groups = groups_with(24, |builder| builder);
         each(&groups, |group| group.barrier().unwrap());
@@ -185,7 +277,18 @@ fn f8_a_mesh_that_needs_too_many_descriptors_gives_the_limit_and_the_need() {
 }
 
 #[test]
-fn f10_a_forked_child_that_drops_its_copy_harms_nothing() {
+fn a_broadcast_that_is_still_being_passed_on_and_cannot_be_copied_gives_an_error() {
+    alone(|| {
+        let shared = bytes::Bytes::from(vec![0; 1 << 30]);
+        let before = rustix::process::getrlimit(Resource::As);
+        rustix::process::setrlimit(Resource::As, Rlimit { current: Some(2 << 30), ..before }).unwrap();
+        let error = wireup_job::Outcome::Bytes(shared.clone()).into_bytes().map(drop).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Exhausted);
+    });
+}
+
+#[test]
+fn a_forked_child_that_drops_its_copy_harms_nothing() {
     alone(|| {
         let [a, b] = groups();
         let mut receive = a.post_recv(Rank(1), TAG, None);

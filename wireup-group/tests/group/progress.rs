@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use wireup_group::{ErrorKind, Rank};
+use wireup_group::{EAGER_BYTES, ErrorKind, Rank};
 
 use crate::support::*;
 
 #[test]
-fn r3_what_was_sent_arrives_while_the_sender_computes() {
+fn what_was_sent_arrives_while_the_sender_computes() {
     let groups = groups::<8>();
     // These two have no link yet, and the sender makes no further call.
     let (sender, receiver) = (&groups[3], &groups[5]);
@@ -42,6 +42,21 @@ fn manual_groups_work_with_no_thread() {
         assert_eq!(group.allgather(&[me as u8]).unwrap().concat(), [0, 1, 2, 3, 4, 5]);
         group.barrier().unwrap();
     });
+}
+
+#[test]
+fn manual_ranks_may_all_send_first_up_to_the_eager_size() {
+    for (size, len) in [(1, EAGER_BYTES), (2, 8 << 10), (4, 16 << 10), (7, EAGER_BYTES)] {
+        let ring = move |group: &wireup_group::Group| {
+            let me = group.rank().0;
+            for round in 0..10 {
+                group.send(Rank((me + 1) % size), TAG, &pattern(round, len)).unwrap();
+                assert!(group.recv(Rank((me + size - 1) % size), TAG).unwrap().payload()[..] == pattern(round, len));
+            }
+            group.barrier().unwrap();
+        };
+        ends(move || run(groups_with(size, |builder| builder.manual(true)), ring));
+    }
 }
 
 #[test]

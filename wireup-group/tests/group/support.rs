@@ -13,9 +13,13 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// For what should not happen at all.
 pub const MOMENT: Duration = Duration::from_millis(50);
 
-/// `cargo xtask hw-test` runs these tests over RDMA too.
+/// CI runs these tests a second time with `WIREUP_TEST_TRANSPORT=tcp`, and `cargo xtask hw-test` over RDMA.
+pub fn has_shared_memory() -> bool {
+    std::env::var_os("WIREUP_TEST_TRANSPORT").is_none()
+}
+
 fn base() -> Builder {
-    let mut builder = Builder::new().timeout(PATIENCE);
+    let mut builder = Builder::new().timeout(PATIENCE).shared_memory(has_shared_memory());
     if let Ok(transport) = std::env::var("WIREUP_TEST_TRANSPORT") {
         builder = builder.transport(transport.parse().unwrap());
     }
@@ -99,6 +103,14 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
         assert!(Instant::now() < deadline, "it never happened");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Runs `work`, and fails if it has not ended in time, as after a deadlock.
+#[track_caller]
+pub fn ends(work: impl FnOnce() + Send + 'static) {
+    let thread = std::thread::spawn(work);
+    eventually(|| thread.is_finished());
+    thread.join().unwrap();
 }
 
 #[track_caller]

@@ -8,12 +8,12 @@ use wireup_core::{
 
 use super::harness::{DEADLINE, pattern};
 
-fn endpoint<T: Transport>(factory: &mut dyn FnMut() -> T) -> Endpoint<T> {
+pub(super) fn endpoint<T: Transport>(factory: &mut dyn FnMut() -> T) -> Endpoint<T> {
     Endpoint::new(factory(), Config::default()).unwrap()
 }
 
 /// Drives `ends` until `done` yields something.
-fn until<T: Transport, R, const N: usize>(
+pub(super) fn until<T: Transport, R, const N: usize>(
     what: &str,
     mut ends: [&mut Endpoint<T>; N],
     mut done: impl FnMut(&mut [&mut Endpoint<T>; N]) -> Option<R>,
@@ -30,14 +30,14 @@ fn until<T: Transport, R, const N: usize>(
 }
 
 /// The message for `op`, which belongs to the first of `ends`.
-fn received<T: Transport, const N: usize>(ends: [&mut Endpoint<T>; N], op: OpId) -> Message {
+pub(super) fn received<T: Transport, const N: usize>(ends: [&mut Endpoint<T>; N], op: OpId) -> Message {
     match until("a message", ends, |ends| ends[0].take(op)) {
         Completion::Received(message) => message,
         other => panic!("a receive ended as {other:?}"),
     }
 }
 
-fn connect<T: Transport>(a: &mut Endpoint<T>, b: &mut Endpoint<T>) -> (ConnectionId, ConnectionId) {
+pub(super) fn connect<T: Transport>(a: &mut Endpoint<T>, b: &mut Endpoint<T>) -> (ConnectionId, ConnectionId) {
     let (listener, address) = b.listen().unwrap();
     let ab = a.connect(&address).unwrap();
     until("`connect`", [a, b], |[a, _]| a.is_connected(ab).unwrap().then_some(()));

@@ -202,7 +202,10 @@ impl<T: Transport> Pair<T> {
         let before = self.b.log.accepted.len();
         let ab = self.a.dial(from, &self.b.locator()).expect("dialling a live transport");
         self.until("a link", |p| p.a.log.connected.contains(&ab) && p.b.log.accepted.len() > before);
-        (ab, self.b.log.accepted[before])
+        let ba = self.b.log.accepted[before];
+        self.a.transport.proven(ab);
+        self.b.transport.proven(ba);
+        (ab, ba)
     }
 
     pub fn step(&mut self) {

@@ -32,9 +32,14 @@ pub fn packets_of_every_size_arrive_whole_and_in_order<T: Transport>(factory: &m
     let edges = (8..max.ilog2()).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
     let sizes = (1..=255).chain(edges).chain([max, 1, max - 1, max, max, 2]);
     let sent: Vec<_> = sizes.zip(0..).map(|(len, seed)| pattern(seed, len)).collect();
-    for packet in &sent {
+    // The second time, every other one is sent and flushed by one call.
+    let sent = [&sent[..], &sent].concat();
+    for (number, packet) in sent.iter().enumerate() {
         let (head, tail) = packet.split_at(packet.len() / 3);
-        pair.send(ab, &[head, &[], tail]);
+        let is_one_call = number >= sent.len() / 2 && number % 2 == 0;
+        if !is_one_call || pair.a.transport.send_flushed(ab, head, tail).is_err() {
+            pair.send(ab, &[head, &[], tail]);
+        }
     }
     pair.flush(ab);
     pair.until("the packets", |p| p.b.log.packets(ba).len() >= sent.len());

@@ -1,33 +1,12 @@
 //! A rank that has joined, and then sends anything at all. It serves the fuzzer and the property tests.
 
-use std::cell::RefCell;
-use std::rc::Rc;
 use std::time::Duration;
 
-use fastrand::Rng;
-use wireup_core::internal::{Job, JobConfig, Lane};
+use wireup_core::internal::{Lane, Topic};
 use wireup_core::transport::LinkId;
 use wireup_core::{Buffer, Payload, Rank, Tag, Transport};
 
-use super::network::{Network, SimTransport, locator};
-
-/// Lets both ranks of a job run for `span`.
-fn run(network: &RefCell<Network>, jobs: &mut [Job<SimTransport>], span: Duration) {
-    let until = network.borrow().now + span;
-    for _ in 0..10_000 {
-        jobs.iter_mut().for_each(Job::poll);
-        let network = &mut *network.borrow_mut();
-        let timer = jobs.iter().map(Job::next_deadline).fold(until, Ord::min);
-        if network.next_wake() <= timer {
-            network.pop_wake();
-        } else if network.now < until {
-            network.now = network.now.max(timer);
-        } else {
-            return;
-        }
-    }
-    panic!("the job spins");
-}
+use super::stage::{run, start};
 
 /// Has rank 1 of a job send `input`, cut into packets and bulks, to rank 0, which has sends and receives under way.
 ///
@@ -35,23 +14,15 @@ fn run(network: &RefCell<Network>, jobs: &mut [Job<SimTransport>], span: Duratio
 /// If rank 0 panics, spins, exceeds its budget, cannot close, or does not give its buffers back.
 pub fn hostile_peer(input: &[u8]) {
     const BUDGET: usize = 256 << 10;
-    let network = Rc::new(RefCell::new(Network::new(Rng::with_seed(0), &[2, 2], Duration::from_micros(50))));
-    let mut jobs = [0, 1].map(|rank| {
-        let mut config = JobConfig::new(Some(Rank(rank)), 2);
+    let (network, mut jobs) = start::<2>(|config| {
         (config.endpoint.budget_bytes, config.endpoint.max_message_bytes) = (BUDGET, 1 << 20);
         config.endpoint.timeout = Duration::from_secs(5);
-        let mut job =
-            Job::new(SimTransport::new(&network, rank as usize), None, config).expect("the settings are valid");
-        job.set_root(vec![locator(0, 0)]);
-        job
     });
-    run(&network, &mut jobs, Duration::from_millis(5));
     let [victim, peer] = &mut jobs;
-    assert_eq!(victim.poll_join(), Ok(true));
     let ops = [
-        victim.post_send(Lane::User, Rank(1), Tag(0), &[], vec![0; 50_000].into()),
-        victim.post_recv(Lane::User, Some(Rank(1)), Tag(0), None, None),
-        victim.post_recv(Lane::User, None, Tag(1), Some(Buffer::zeroed(100)), None),
+        victim.post_send(Topic::new(Lane::User, Tag(0)), Rank(1), &[], vec![0; 50_000].into()),
+        victim.post_recv(Topic::new(Lane::User, Tag(0)), Some(Rank(1)), None, None),
+        victim.post_recv(Topic::new(Lane::User, Tag(1)), None, Some(Buffer::zeroed(100)), None),
     ];
 
     // Each piece is a byte that says what it is, a length, and that many bytes. The stream starts empty.

@@ -3,19 +3,35 @@
 mod faults;
 mod group;
 mod hostile;
+mod judge;
 mod network;
+mod observer;
+mod plan;
 mod program;
+mod recovery;
 mod scale;
+#[cfg(test)]
+mod scenes;
+mod stage;
+#[cfg(test)]
+mod tests;
+mod traffic;
+mod witness;
 
-use std::panic::catch_unwind;
+use std::fmt::Display;
+use std::panic::{RefUnwindSafe, catch_unwind};
+use std::sync::Mutex;
 use std::time::Instant;
 
-use self::group::{Summary, run_seed};
+use self::group::run_seed;
 pub use self::hostile::hostile_peer;
+use self::judge::Summary;
+use self::recovery::Tally;
 use self::scale::{ScaleReport, run_scale};
+use crate::oracle::invariant::Breach;
 
 /// What the large run has to meet.
-const MOST_SECONDS: f64 = 10.0;
+const MOST_SECONDS: f64 = 2.0;
 const MOST_GROWTH: f64 = 15.0;
 
 /// What to simulate.
@@ -31,35 +47,50 @@ pub struct Args {
     /// Start a job of this size and of a tenth of it, pass a barrier, and kill one rank in a hundred.
     #[arg(long, value_parser = clap::value_parser!(u32).range(20..=1 << 20))]
     ranks: Option<u32>,
+    /// With --seeds or --seed: groups that shrink and grow, under kills, freezes and partitions.
+    #[arg(long, conflicts_with = "ranks")]
+    recover: bool,
 }
 
 /// Runs the simulation, and prints what it found.
 pub fn run(args: &Args) -> Result<(), String> {
-    match (args.seeds, args.seed, args.ranks) {
-        (_, Some(seed), _) => run_seeds(seed..seed + 1, true),
-        (_, _, Some(ranks)) => run_ranks(ranks),
-        (seeds, ..) => run_seeds(0..seeds.unwrap_or(0), false),
+    let (seeds, trace) = args.seed.map_or((0..args.seeds.unwrap_or(0), false), |seed| (seed..seed + 1, true));
+    match args.ranks {
+        Some(ranks) if !trace => run_ranks(ranks),
+        _ if args.recover => run_seeds(seeds, |seed| recovery::run_seed(seed, trace), Tally::add, "--recover "),
+        _ => run_seeds(seeds, |seed| run_seed(seed, trace), Summary::add, ""),
     }
 }
 
-fn run_seeds(seeds: std::ops::Range<u64>, trace: bool) -> Result<(), String> {
-    let (mut summary, mut failures, count) = (Summary::default(), 0, seeds.end - seeds.start);
-    for seed in seeds {
-        let result = catch_unwind(std::panic::AssertUnwindSafe(|| run_seed(seed, trace, &mut summary)));
-        if let Err(why) = result.unwrap_or_else(|_| Err("it panicked".into())) {
-            failures += 1;
-            eprintln!("{why}\n  replay: cargo xtask simulate --seed {seed}");
+fn run_seeds<S: Default + Display + Send>(
+    seeds: std::ops::Range<u64>,
+    run: impl Fn(u64) -> Result<S, Breach> + Sync + RefUnwindSafe,
+    add: fn(&mut S, S),
+    flags: &str,
+) -> Result<(), String> {
+    let count = seeds.end - seeds.start;
+    let (queue, results) = (Mutex::new(seeds), Mutex::new((S::default(), 0)));
+    let work = || {
+        while let Some(seed) = { queue.lock().unwrap().next() } {
+            let result = catch_unwind(|| run(seed).map_err(|breach| breach.to_string()));
+            match result.unwrap_or_else(|_| Err("it panicked".into())) {
+                Ok(summary) => add(&mut results.lock().unwrap().0, summary),
+                Err(why) => {
+                    results.lock().unwrap().1 += 1;
+                    eprintln!("{why}\n  replay: cargo xtask simulate {flags}--seed {seed}");
+                }
+            }
         }
-    }
-    let Summary { faults, crashes, lost_goodbyes } = summary;
-    println!(
-        "{count} simulated groups met {faults} faults; {crashes} lost a rank; {lost_goodbyes} lost a rank's last words"
-    );
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    let (summary, failures) = results.into_inner().unwrap();
+    println!("{count} simulated groups: {summary}");
     if failures == 0 { Ok(()) } else { Err(format!("{failures} of {count} seeds failed")) }
 }
 
 fn run_ranks(ranks: u32) -> Result<(), String> {
-    println!("Simulated: 10 Gbit/s, 50 µs links, 10 µs for each connection and message");
+    println!("Simulated: 10 Gbit/s, 50 µs links, 10 µs for each connection and message, 8 ranks to a host");
     let run = |size: u32| {
         let (started, deaths) = (Instant::now(), (size / 100).max(1));
         let report = run_scale(size, deaths)?;
@@ -71,7 +102,14 @@ fn run_ranks(ranks: u32) -> Result<(), String> {
             busiest.messages, busiest.bytes, busiest.sockets
         );
         println!("  {deaths} killed at once: every survivor knew after {alarmed:.0?}, and no live rank was blamed");
-        Ok::<_, String>(report)
+        let recovered = recovery::scale::recover(size, deaths, alarmed)?;
+        println!(
+            "  from then, with one more death meanwhile, the next generation passed a barrier after {recovered:.0?}"
+        );
+        if recovered.as_secs() >= 1 {
+            return Err("recovery took a second or more".to_owned());
+        }
+        Ok(report)
     };
     let (small, large) = (run(ranks / 10)?, run(ranks)?);
     let growth = large.busiest.bytes as f64 / small.busiest.bytes as f64;

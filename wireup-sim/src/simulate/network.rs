@@ -30,6 +30,8 @@ enum Item {
 /// One end of a link. Ends `2n` and `2n + 1` belong together, and the even one dialled.
 struct End {
     process: usize,
+    /// Which of its process's transports it belongs to.
+    plane: usize,
     rail: usize,
     open: bool,
     delay: Duration,
@@ -47,6 +49,8 @@ struct Host {
     ends: Vec<usize>,
     /// How many faults hold each rail down.
     cuts: Vec<u32>,
+    /// How many faults keep its process from opening a descriptor.
+    shortages: u32,
 }
 
 pub(super) struct Network {
@@ -58,6 +62,8 @@ pub(super) struct Network {
     longest_delay: Duration,
     /// Whether a flush can leave packets behind until the next poll, as with UCX.
     lazy: bool,
+    /// Which side of a wall each host is on, if there is one, and whether that rejects what comes or drops it.
+    wall: (Vec<bool>, bool),
 }
 
 impl Network {
@@ -71,6 +77,7 @@ impl Network {
             hosts,
             wakes: BinaryHeap::new(),
             longest_delay,
+            wall: Default::default(),
         }
     }
 
@@ -97,6 +104,23 @@ impl Network {
 
     fn passes(&self, end: usize) -> bool {
         [end, end ^ 1].iter().all(|&end| self.hosts[self.ends[end].process].cuts[self.ends[end].rail] == 0)
+            && (self.wall.1 || !self.is_walled(self.ends[end].process, self.ends[end ^ 1].process))
+    }
+
+    fn is_walled(&self, a: usize, b: usize) -> bool {
+        self.wall.0.get(a) != self.wall.0.get(b)
+    }
+
+    /// Puts a wall between two sides, or with no `sides` takes it away. One that `rejects` resets the links across it.
+    pub fn partition(&mut self, sides: Vec<bool>, rejects: bool) {
+        self.wall = (sides, rejects);
+        for end in 0..self.ends.len() {
+            if rejects && self.ends[end].open && self.is_walled(self.ends[end].process, self.ends[end ^ 1].process) {
+                self.ends[end].inbound.clear();
+                self.ends[end].outbound.clear();
+                self.put(end, Item::Closed(LinkErrorKind::Reset));
+            }
+        }
     }
 
     /// Cuts one rail of a host, or all of them, or mends it.
@@ -107,6 +131,13 @@ impl Network {
             *cuts = if mend { *cuts - 1 } else { *cuts + 1 };
         }
         (0..self.hosts.len()).for_each(|process| self.wake(process, self.now));
+    }
+
+    /// Takes all free descriptors from a process, or gives them back.
+    pub fn starve(&mut self, process: usize, relieve: bool) {
+        let shortages = &mut self.hosts[process].shortages;
+        *shortages = if relieve { *shortages - 1 } else { *shortages + 1 };
+        self.wake(process, self.now);
     }
 
     /// Resets some of a host's links, losing what is on its way. Gives the hosts at both ends of those.
@@ -127,10 +158,22 @@ impl Network {
 
     /// The process has gone, and its kernel ends its links.
     pub fn exit(&mut self, process: usize) {
+        self.end_process(process, LinkErrorKind::Reset);
+    }
+
+    /// The same, for a process whose peers are told of its exit, as those of its host are.
+    pub fn exit_in_sight(&mut self, process: usize) {
+        self.end_process(process, LinkErrorKind::Exited);
+    }
+
+    fn end_process(&mut self, process: usize, kind: LinkErrorKind) {
         self.hosts[process].listening = false;
         for end in std::mem::take(&mut self.hosts[process].ends) {
-            let unanswered = matches!(self.ends[end].inbound.front(), Some((_, Item::Syn)));
-            self.shut(end, if unanswered { LinkErrorKind::Refused } else { LinkErrorKind::Reset });
+            let unanswered = matches!(self.ends[end].inbound.front(), Some((at, Item::Syn)) if *at > self.now);
+            if unanswered {
+                self.ends[end ^ 1].inbound.clear();
+            }
+            self.shut(end, if unanswered { LinkErrorKind::Refused } else { kind });
         }
     }
 
@@ -170,6 +213,10 @@ impl Network {
 
     fn poll_end(&mut self, end: usize, sink: &mut dyn Sink) {
         let link = LinkId(end as u64);
+        let is_new = matches!(self.ends[end].inbound.front(), Some((at, Item::Syn)) if *at <= self.now);
+        if is_new && self.hosts[self.ends[end].process].shortages > 0 {
+            return sink.accept_failed(no_descriptor());
+        }
         self.release(end);
         while self.ends[end].open
             && self.passes(end)
@@ -179,10 +226,7 @@ impl Network {
                 self.wake(self.ends[end ^ 1].process, self.now);
             }
             match item {
-                Item::Syn => {
-                    self.put(end ^ 1, Item::SynAck);
-                    sink.accepted(link, &"a simulated host");
-                }
+                Item::Syn => sink.accepted(link, &"a simulated host"),
                 Item::SynAck => sink.connected(link),
                 Item::Packet(bytes) => sink.packet(link, &bytes),
                 Item::BulkBegins(label, len) => {
@@ -215,7 +259,14 @@ impl Network {
 pub(super) struct SimTransport {
     network: Rc<RefCell<Network>>,
     process: usize,
+    plane: usize,
     info: TransportInfo,
+    /// The wire has copies of these payloads, which are let go at the next poll or when their links end.
+    held: Vec<(LinkId, Payload)>,
+}
+
+fn no_descriptor() -> LinkError {
+    LinkError::new(LinkErrorKind::Exhausted, "no descriptor is free")
 }
 
 pub(super) fn locator(host: usize, rail: usize) -> Vec<u8> {
@@ -223,7 +274,8 @@ pub(super) fn locator(host: usize, rail: usize) -> Vec<u8> {
 }
 
 impl SimTransport {
-    pub fn new(network: &Rc<RefCell<Network>>, process: usize) -> SimTransport {
+    /// Plane 0 is for control, and plane 1 for a separate transport for data. They share the rails.
+    pub fn new(network: &Rc<RefCell<Network>>, process: usize, plane: usize) -> SimTransport {
         let host = &mut network.borrow_mut().hosts[process];
         host.listening = true;
         let nic = |rail: usize| {
@@ -234,7 +286,14 @@ impl SimTransport {
         let mut info =
             TransportInfo::new("sim", Process::new(&name, 1, name.as_bytes()), (0..host.cuts.len()).map(nic).collect());
         (info.capabilities.max_packet_bytes, info.capabilities.max_bulk_bytes) = (8192, 16 << 10);
-        SimTransport { network: network.clone(), process, info }
+        info.capabilities.returns_memory = true;
+        SimTransport { network: network.clone(), process, plane, info, held: Vec::new() }
+    }
+
+    /// Tells it from the earlier processes of its host.
+    pub fn with_pid(mut self, pid: u32) -> SimTransport {
+        self.info.process.pid = pid;
+        self
     }
 }
 
@@ -253,19 +312,25 @@ impl Transport for SimTransport {
 
     fn dial(&mut self, from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
         let (network, host, rail) = (&mut *self.network.borrow_mut(), usize::from(locator[0]), usize::from(locator[1]));
+        if network.hosts[self.process].shortages > 0 {
+            return Err(no_descriptor());
+        }
         if from.is_some_and(|from| from != rail) {
             return Err(LinkError::new(LinkErrorKind::Unreachable, "no route"));
         }
         let (near, delay) = (network.ends.len(), network.longest_delay.mul_f64(0.05 + network.rng.f64()));
-        let listening = network.hosts[host].listening;
+        let listening = network.hosts[host].listening && !(network.wall.1 && network.is_walled(self.process, host));
         for (process, open) in [(self.process, true), (host, listening)] {
             network.hosts[process].ends.extend(open.then_some(network.ends.len()));
-            let (inbound, outbound) = Default::default();
-            network.ends.push(End { process, rail, open, delay, inbound, outbound, lent: None, wants_writable: false });
+            let (plane, (inbound, outbound, lent, wants_writable)) = (self.plane, Default::default());
+            network.ends.push(End { process, plane, rail, open, delay, inbound, outbound, lent, wants_writable });
         }
-        match listening {
-            true => network.put(near + 1, Item::Syn),
-            false => network.put(near, Item::Closed(LinkErrorKind::Refused)),
+        if listening {
+            // The host answers, whether or not its process is running.
+            network.put(near + 1, Item::Syn);
+            network.put(near, Item::SynAck);
+        } else {
+            network.put(near, Item::Closed(LinkErrorKind::Refused));
         }
         Ok(LinkId(near as u64))
     }
@@ -275,7 +340,10 @@ impl Transport for SimTransport {
     }
 
     fn send_bulk(&mut self, link: LinkId, label: u64, payload: &Payload) -> Result<(), Full> {
-        self.network.borrow_mut().queue(link, [Item::BulkBegins(label, payload.len()), Item::BulkEnds(payload.clone())])
+        let copy = Item::BulkEnds(Payload::copy_from_slice(payload));
+        self.network.borrow_mut().queue(link, [Item::BulkBegins(label, payload.len()), copy])?;
+        self.held.push((link, payload.clone()));
+        Ok(())
     }
 
     fn flush(&mut self, link: LinkId) -> bool {
@@ -296,16 +364,30 @@ impl Transport for SimTransport {
     }
 
     fn abort(&mut self, link: LinkId) {
+        self.held.retain(|held| held.0 != link);
         self.network.borrow_mut().shut(link.0 as usize, LinkErrorKind::Reset);
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) {
+        self.held.clear();
         let network = &mut *self.network.borrow_mut();
         let mut ends = std::mem::take(&mut network.hosts[self.process].ends);
         network.rng.shuffle(&mut ends);
-        ends.iter().for_each(|&end| network.poll_end(end, sink));
-        ends.retain(|&end| network.ends[end].open);
+        ends.retain(|&end| {
+            network.ends[end].plane != self.plane || {
+                network.poll_end(end, sink);
+                network.ends[end].open
+            }
+        });
         network.hosts[self.process].ends = ends;
+    }
+
+    fn poll_link(&mut self, link: LinkId, sink: &mut dyn Sink) {
+        self.network.borrow_mut().poll_end(link.0 as usize, sink);
+    }
+
+    fn host_answers(&self, link: LinkId) -> Option<bool> {
+        Some(self.network.borrow().passes(link.0 as usize))
     }
 
     fn prepare_wait(&mut self) -> Option<Duration> {

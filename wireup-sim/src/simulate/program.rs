@@ -1,243 +1,234 @@
-//! What each simulated rank does: join, then rounds of messages and a barrier, then close. It checks all that it gets.
+//! What each simulated rank does: join, then rounds of messages and collectives, then close. It checks all that it gets.
+
+use std::time::Duration;
 
 use fastrand::Rng;
-use wireup_barrier::Barrier;
-use wireup_core::internal::{Job, Lane};
-use wireup_core::{Buffer, Completion, Epoch, Error, ErrorKind, OpId, Payload, Rank, Tag};
+use wireup_core::internal;
+use wireup_core::internal::Lane;
+use wireup_core::{Error, Time};
+use wireup_job::JobEvent;
 
 use super::network::SimTransport;
+use super::observer::Observer;
+use super::plan::{Plan, Round};
+use super::traffic::{Context, Traffic};
+use super::witness::Witness;
+use crate::member::Member;
+use crate::oracle::blame::check_cause;
+use crate::oracle::collective::Collective;
+use crate::oracle::invariant::Breach;
+use crate::oracle::invariant::Invariant::{I5, I11};
 
-/// One message of the plan that all ranks share.
-pub(super) struct Planned {
-    round: u64,
-    from: u32,
-    to: u32,
-    tag: u64,
-    payload: Payload,
-}
+/// After this long a receive has its source dialled, as in `wireup-group`.
+const SLOW: Duration = Duration::from_secs(1);
 
-pub(super) struct Plan {
-    pub size: u32,
-    rounds: u64,
-    connects_all: bool,
-    /// Whether the last round ends without a barrier, so that ranks leave while others still talk.
-    leaves_early: bool,
-    messages: Vec<Planned>,
-}
-
-impl Plan {
-    pub fn new(rng: &mut Rng, size: u32) -> Plan {
-        let rounds = rng.u64(1..4);
-        let message = |_| {
-            let mut bytes = vec![0; [0, 8, 1500, 5000, 40_000, 200_000][rng.usize(..6)]];
-            rng.fill(&mut bytes);
-            Planned {
-                round: rng.u64(1..=rounds),
-                from: rng.u32(..size),
-                to: rng.u32(..size),
-                tag: rng.u64(..2),
-                payload: bytes.into(),
-            }
-        };
-        let messages = (0..6 * size).map(message).collect();
-        Plan { size, rounds, connects_all: rng.bool(), leaves_early: rng.bool(), messages }
-    }
-}
-
-/// What the checks share among ranks.
-#[derive(Default)]
-pub(super) struct Witness {
-    epoch: Option<Epoch>,
-    /// How many ranks have entered each barrier.
-    entered: [u32; 4],
-}
-
+#[derive(Clone, Copy, Debug)]
 enum Step {
     Joining,
-    /// Waiting for these operations, with the index of each in the plan.
-    Exchanging(Vec<(usize, OpId)>),
-    /// Waiting for the signals of these ranks.
-    InBarrier(Vec<(u32, OpId)>),
+    Resting {
+        until: Time,
+    },
+    Exchanging {
+        receives_at: Time,
+        slow_at: Time,
+    },
+    InCollective(Collective),
+    /// As with `connect_all` in `wireup-group`, it does not leave before the connections that it asked for are made.
+    Connecting,
     Closing,
 }
 
 pub(super) struct Program {
-    pub job: Job<SimTransport>,
+    pub member: Member<SimTransport>,
+    pub lacked_memory: bool,
+    rng: Rng,
+    observer: Observer,
     step: Step,
-    round: u64,
-    barrier: Option<Barrier>,
-    error: Option<Error>,
-}
-
-/// Why a program stopped short.
-enum Stop {
-    Failed(Error),
-    /// An invariant does not hold.
-    Violation(String),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Stop {
-        Stop::Failed(error)
-    }
-}
-
-impl From<wireup_barrier::Error> for Stop {
-    fn from(error: wireup_barrier::Error) -> Stop {
-        Stop::Violation(format!("I8: {error}"))
-    }
+    round: usize,
+    traffic: Option<Traffic>,
 }
 
 impl Program {
-    pub fn new(job: Job<SimTransport>) -> Program {
-        Program { job, step: Step::Joining, round: 0, barrier: None, error: None }
+    pub fn new(member: Member<SimTransport>, rng: Rng) -> Program {
+        let (observer, step) = (Observer::default(), Step::Joining);
+        Program { member, lacked_memory: false, rng, observer, step, round: 0, traffic: None }
     }
 
-    /// Polls, and goes as far as it can. Gives the rank's result once it has closed, or a broken invariant.
-    pub fn run(&mut self, plan: &Plan, witness: &mut Witness) -> Result<Option<Result<(), Error>>, String> {
-        self.job.poll();
+    /// Polls, and goes as far as it can. Gives the result of the close once there is one.
+    pub fn run(
+        &mut self,
+        hot: bool,
+        plan: &Plan,
+        witness: &mut Witness,
+        tell: &mut dyn FnMut(&JobEvent),
+    ) -> Result<Option<Result<(), Error>>, Breach> {
+        self.member.poll(hot);
         loop {
-            let before = self.job.changes();
-            match self.advance(plan, witness) {
-                Ok(true) => continue,
-                Ok(false) => {}
-                Err(Stop::Violation(text)) => return Err(text),
-                Err(Stop::Failed(error)) => {
-                    // As a program that cannot go on would, it tells the others why.
-                    if !matches!(self.step, Step::Joining) {
-                        self.job.fail(error.clone());
-                    }
-                    (self.error, self.step) = (Some(error), Step::Closing);
-                    self.job.close();
-                }
+            let before = self.member.job.changes();
+            while let Some(event) = self.member.job.poll_event() {
+                tell(&event);
+                self.observer.check_event(&event, &self.member.job, plan, witness)?;
             }
-            self.job.flush();
-            if self.job.changes() == before {
-                return Ok(self.job.poll_close().map(|closed| self.error.take().map_or(closed, Err)));
+            self.observer.check_step(&self.member.job, plan)?;
+            self.member.check_failure()?;
+            if self.advance(plan, witness)? {
+                continue;
+            }
+            self.member.flush();
+            if self.member.job.changes() == before {
+                let closed = self.member.job.poll_close();
+                closed.as_ref().map_or(Ok(()), |closed| self.finish(closed, plan, witness))?;
+                return Ok(closed);
             }
         }
     }
 
-    /// Takes one step, and says whether it did.
-    fn advance(&mut self, plan: &Plan, witness: &mut Witness) -> Result<bool, Stop> {
-        if let (Some(error), false) = (self.job.failure(), matches!(self.step, Step::Closing)) {
-            return Err(error.clone().into());
+    /// When it has to be run if nothing arrives.
+    pub fn deadline(&self) -> Time {
+        let own = match self.step {
+            Step::Resting { until } => until,
+            Step::Exchanging { receives_at, slow_at } if receives_at > self.member.job.now() => {
+                receives_at.min(slow_at)
+            }
+            Step::Exchanging { slow_at, .. } => slow_at,
+            _ => Time::NEVER,
+        };
+        own.min(self.member.job.next_deadline())
+    }
+
+    pub fn describe(&self) -> String {
+        let why = self.member.job.explain_wait(Lane::User, None).unwrap_or_default();
+        match (self.step, &self.traffic) {
+            (Step::Exchanging { .. }, Some(traffic)) => {
+                format!("in round {}, waiting for {:?} ({why})", self.round, traffic.awaited().collect::<Vec<_>>())
+            }
+            (step, _) => format!("{step:?} in round {}", self.round),
         }
-        match &mut self.step {
-            Step::Joining if self.job.poll_join()? => {
-                if *witness.epoch.get_or_insert(self.job.epoch().expect("it has joined"))
-                    != self.job.epoch().expect("it has joined")
-                {
-                    return Err(Stop::Violation("I4: two ranks have different epochs".into()));
+    }
+
+    /// Its rank, once it has the roster.
+    pub fn rank(&self) -> Option<u32> {
+        self.member.job.epoch().and(self.member.job.rank()).map(|rank| rank.0)
+    }
+
+    fn with_traffic(
+        &mut self,
+        plan: &Plan,
+        witness: &mut Witness,
+        work: impl FnOnce(&mut Traffic, &mut Context<'_>) -> Result<(), Breach>,
+    ) -> Result<(), Breach> {
+        let Some((me, traffic)) = self.rank().zip(self.traffic.as_mut()) else { return Ok(()) };
+        let (member, rng, lacked_memory) = (&mut self.member, &mut self.rng, self.lacked_memory);
+        work(traffic, &mut Context { member, me, plan, witness, rng, lacked_memory })
+    }
+
+    /// Goes on with the step that it is in, and says whether that is over.
+    fn advance(&mut self, plan: &Plan, witness: &mut Witness) -> Result<bool, Breach> {
+        let (now, me) = (self.member.job.now(), self.rank().unwrap_or(0));
+        match self.step {
+            Step::Closing => return Ok(false),
+            Step::InCollective(call) => {
+                let record = &mut witness.records[me as usize];
+                match self.member.poll_collective(call, record.entered.len() as u64) {
+                    Ok(None) => {
+                        let number = record.entered.len();
+                        let named = self.member.job.not_entered(internal::Context(0), number as u64);
+                        return named.map_or(Ok(()), |named| witness.check_latecomers(number, &named)).map(|()| false);
+                    }
+                    Ok(Some(checked)) => {
+                        checked?;
+                        record.passed = if call.waits_for_all() { record.entered.len() } else { record.passed };
+                        witness.check_collectives(me)?;
+                    }
+                    Err(error) => {
+                        I11.require(self.member.job.failure().is_some(), || {
+                            format!("a collective fails alone: {error}")
+                        })?;
+                        check_cause(&error, None, self.member.job.failure())?;
+                    }
                 }
-                self.barrier = Some(Barrier::new(self.me(), plan.size)?);
-                if plan.connects_all {
-                    self.job.connect_all();
-                }
-                self.start_round(plan);
+                self.start_round(self.round + 1, plan);
             }
-            Step::Exchanging(ops) => {
-                let Some(at) = ops.iter().position(|op| self.job.is_done(op.1)) else {
-                    return if ops.is_empty() { self.end_round(plan, witness).map(|()| true) } else { Ok(false) };
+            _ if self.member.job.failure().is_some() => self.close(plan, witness)?,
+            Step::Joining => {
+                let Some(epoch) = self.member.job.epoch().filter(|_| self.member.job.poll_join() == Ok(true)) else {
+                    return Ok(false);
                 };
-                let (index, op) = ops.swap_remove(at);
-                check(self.job.take(op), index, &plan.messages[index])?;
+                witness.check_epoch(epoch)?;
+                if plan.connects_all {
+                    self.member.job.first_view().iter().for_each(|view| self.member.job.connect_all(view));
+                }
+                self.start_round(0, plan);
             }
-            Step::InBarrier(_) => return self.advance_barrier(plan, witness),
-            Step::Joining | Step::Closing => return Ok(false),
+            Step::Connecting if !self.member.job.unconnected().is_empty() => return Ok(false),
+            Step::Connecting => self.close(plan, witness)?,
+            Step::Resting { until } if now < until => return Ok(false),
+            Step::Resting { .. } => {
+                self.observer.check_rails(&self.member.job, plan, witness)?;
+                self.traffic = Some(Traffic::new(plan, me, self.round));
+                let receives_at = now + plan.rounds[self.round].lateness[me as usize];
+                self.step = Step::Exchanging { receives_at, slow_at: receives_at + SLOW * self.rng.u32(..2) };
+            }
+            Step::Exchanging { receives_at, slow_at } => {
+                witness.records[me as usize].receiving = self.round + usize::from(receives_at <= now);
+                self.with_traffic(plan, witness, |traffic, cx| traffic.advance(cx, receives_at <= now))?;
+                let Some(traffic) = self.traffic.as_ref().filter(|traffic| !traffic.is_done()) else {
+                    return self.end_round(me, plan, witness).map(|()| true);
+                };
+                if slow_at <= now {
+                    traffic.awaited().for_each(|source| self.member.job.note_slow_wait(internal::Context(0), source));
+                    self.step = Step::Exchanging { receives_at, slow_at: Time::NEVER };
+                }
+                return Ok(false);
+            }
         }
         Ok(true)
     }
 
-    fn me(&self) -> u32 {
-        self.job.rank().map_or(0, |rank| rank.0)
+    fn start_round(&mut self, round: usize, plan: &Plan) {
+        let rests = |next: &Round| Step::Resting { until: self.member.job.now() + next.rest };
+        (self.round, self.step) = (round, plan.rounds.get(round).map_or(Step::Connecting, rests));
     }
 
-    fn start_round(&mut self, plan: &Plan) {
-        self.round += 1;
-        let (me, mut ops) = (self.me(), Vec::new());
-        let messages = || plan.messages.iter().enumerate().filter(|(_, message)| message.round == self.round);
-        for (index, message) in messages().filter(|(_, message)| message.from == me) {
-            let (to, tag, header) = (Rank(message.to), Tag(message.tag), index.to_le_bytes());
-            if index % 2 == 0 || self.job.try_send(Lane::User, to, tag, &header, &message.payload) != Ok(true) {
-                ops.push((index, self.job.post_send(Lane::User, to, tag, &header, message.payload.clone())));
-            }
-        }
-        for (index, message) in messages().filter(|(_, message)| message.to == me) {
-            let (from, tag) = (Some(Rank(message.from)), Tag(message.tag));
-            if index % 5 == 0 {
-                // A receive that is given up must lose nothing.
-                let abandoned = self.job.post_recv(Lane::User, from, tag, None, None);
-                self.job.abandon(abandoned);
-            }
-            let buffer = (index % 3 == 0).then(|| Buffer::zeroed(message.payload.len() + index % 2));
-            ops.push((index, self.job.post_recv(Lane::User, from, tag, buffer, None)));
-            self.job.note_slow_wait(from.filter(|_| index % 4 == 0 || plan.leaves_early));
-        }
-        self.step = Step::Exchanging(ops);
+    fn end_round(&mut self, me: u32, plan: &Plan, witness: &mut Witness) -> Result<(), Breach> {
+        let Some(calls) = &plan.rounds[self.round].collectives else {
+            self.start_round(self.round + 1, plan);
+            return Ok(());
+        };
+        let (call, entered) = (calls[me as usize], &mut witness.records[me as usize].entered);
+        entered.push(call);
+        self.step = Step::InCollective(call);
+        self.member.enter(call, entered.len() as u64).or_else(|error| {
+            check_cause(&error, None, self.member.job.failure())?;
+            self.close(plan, witness)
+        })
     }
 
-    fn end_round(&mut self, plan: &Plan, witness: &mut Witness) -> Result<(), Stop> {
-        if self.round == plan.rounds && plan.leaves_early {
-            self.leave();
-        } else if let Some(barrier) = &mut self.barrier {
-            witness.entered[self.round as usize] += 1;
-            self.job.enter_collective(barrier.enter()?, None);
-            self.step = Step::InBarrier(Vec::new());
+    fn close(&mut self, plan: &Plan, witness: &mut Witness) -> Result<(), Breach> {
+        if let Some(me) = self.rank() {
+            while let Some(event) = self.member.job.poll_event() {
+                self.observer.check_event(&event, &self.member.job, plan, witness)?;
+            }
+            self.observer.check_status(&self.member.job, plan, witness)?;
+            let record = &mut witness.records[me as usize];
+            (record.closing, record.left) = (true, self.member.job.failure().is_none());
         }
+        self.step = Step::Closing;
+        self.member.close();
         Ok(())
     }
 
-    fn leave(&mut self) {
-        self.step = Step::Closing;
-        self.job.close();
-    }
-
-    fn advance_barrier(&mut self, plan: &Plan, witness: &mut Witness) -> Result<bool, Stop> {
-        let (Some(barrier), Step::InBarrier(posted)) = (&mut self.barrier, &mut self.step) else { return Ok(false) };
-        while let Some(signal) = barrier.poll_signal() {
-            self.job.try_send(Lane::Collective, Rank(signal.to), Tag(signal.number), &[], &[])?;
-        }
-        if barrier.passed() == self.round {
-            if witness.entered[self.round as usize] < plan.size {
-                return Err(Stop::Violation(format!("I8: barrier {} was left before all had entered it", self.round)));
-            }
-            self.job.finish_collective(self.round, true);
-            if self.round == plan.rounds {
-                self.leave()
-            } else {
-                self.start_round(plan)
-            }
-            return Ok(true);
-        }
-        for from in barrier.awaited() {
-            if posted.iter().all(|op| op.0 != from) {
-                posted
-                    .push((from, self.job.post_recv(Lane::Collective, Some(Rank(from)), Tag(self.round), None, None)));
-                self.job.note_slow_wait(Some(Rank(from)));
-            }
-        }
-        let Some(at) = posted.iter().position(|op| self.job.is_done(op.1)) else { return Ok(false) };
-        let (from, op) = posted.swap_remove(at);
-        if let Some(Completion::RecvFailed(error, _)) = self.job.take(op) {
-            return Err(error.into());
-        }
-        barrier.handle_signal(from, self.round)?;
-        Ok(true)
-    }
-}
-
-fn check(completion: Option<Completion>, index: usize, planned: &Planned) -> Result<(), Stop> {
-    match completion {
-        Some(Completion::Sent(payload)) if payload == planned.payload => Ok(()),
-        Some(Completion::Received(got))
-            if got.header() == index.to_le_bytes() && **got.payload() == *planned.payload =>
-        {
-            Ok(())
-        }
-        // The receiver has it, and has left before this end heard so.
-        Some(Completion::SendFailed(error, _)) if error.kind() == ErrorKind::PeerLeft => Ok(()),
-        Some(Completion::SendFailed(error, _) | Completion::RecvFailed(error, _)) => Err(error.into()),
-        other => Err(Stop::Violation(format!("I6: message {index} of the plan came out as {other:?}"))),
+    fn finish(&mut self, closed: &Result<(), Error>, plan: &Plan, witness: &mut Witness) -> Result<(), Breach> {
+        self.with_traffic(plan, witness, Traffic::finish)?;
+        let copied = self.member.job.copied_bytes();
+        I5.require(copied == 0, || format!("it has closed, and still counts {copied} bytes of copies"))?;
+        witness.errors.extend(closed.clone().err());
+        let Some(me) = self.rank() else { return Ok(()) };
+        let record = &mut witness.records[me as usize];
+        record.closed_well = closed.is_ok();
+        I11.require(closed.is_err() || record.unreached.is_empty(), || {
+            format!("its close succeeds, although its messages have not reached [{}]", record.unreached)
+        })?;
+        (0..plan.size).try_for_each(|rank| witness.check_collectives(rank))
     }
 }

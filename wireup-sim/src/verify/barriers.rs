@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use stateright::{Model, Property};
 use wireup_barrier::Barrier;
 
-use super::invariant::Invariant;
+use crate::oracle::invariant::Invariant;
 
 pub struct Barriers {
     pub size: u32,

@@ -5,17 +5,19 @@ use std::fmt::Display;
 use std::hash::{DefaultHasher, Hash};
 use std::time::Duration;
 
-use wireup_core::internal::{
-    Advert, Channel, ChannelEnd, Claim, Entry, Identity, Incarnation, JoinAction, Rendezvous, RendezvousConfig,
-    RootRole, Roster,
-};
+use wireup_core::internal::{Advert, Identity, Incarnation};
 use wireup_core::transport::{LinkError, LinkId, Sink};
 use wireup_core::{Buffer, Rank, Time, Transport};
+use wireup_job::{
+    Channel, ChannelEnd, Claim, Entry, JoinAction, Rendezvous, RendezvousConfig, RootRole, Roster, Voice,
+};
 
-use super::invariant::Invariant;
-use super::process::{Activity, Process, View, digest};
+use super::process::{Process, digest};
 use super::scenario::{Role, Start};
+use super::view::{Activity, View};
 use super::wire::{FINISHED, Pace, Wire};
+use crate::oracle::blame::Conduct;
+use crate::oracle::invariant::Invariant;
 
 const RAILS: u8 = 2;
 /// Short, because a joiner that has lost the root dials it again and again until then.
@@ -26,40 +28,92 @@ struct Joiner {
     wire: Wire,
     rendezvous: Rendezvous,
     size: u32,
+    takes_partial: bool,
     channels: BTreeMap<LinkId, Channel>,
     view: View,
 }
 
 /// A process on `host` that claims `rank`. The root's address leads to host 0.
 pub fn role(host: u8, rank: Option<u32>, size: u32, fanout: u32) -> Role {
+    role_with(host, rank, size, fanout, None, None)
+}
+
+/// The same for one that takes a partial roster, and whose deadline is `timeout_ms`.
+pub fn content_with_less(rank: u8, size: u32, fanout: u32, timeout_ms: u64) -> Role {
+    role_with(rank, Some(rank.into()), size, fanout, Some(Duration::from_millis(timeout_ms)), None)
+}
+
+/// The same for one whose claim the process on host `speaker` takes to the root. The roster has pages of two ranks.
+pub fn with_speaker(host: u8, rank: Option<u32>, size: u32, speaker: u8) -> Role {
+    role_with(host, rank, size, 1, None, Some(speaker))
+}
+
+pub fn voice(host: u8, speaker: Option<u8>) -> Voice {
+    match speaker {
+        None => Voice::Own,
+        Some(speaker) if speaker == host => Voice::Speaker,
+        Some(speaker) => Voice::Through(Identity::whoever(&[vec![speaker, 0]])),
+    }
+}
+
+fn role_with(
+    host: u8,
+    rank: Option<u32>,
+    size: u32,
+    fanout: u32,
+    partial: Option<Duration>,
+    speaker: Option<u8>,
+) -> Role {
     let make = move |process: u8, now| {
-        let mut wire = Wire::new(process, host, RAILS, Pace::Eager, now);
-        // Only the root acts on that news, when it dials the holder of a contested rank.
-        wire.reports_connected = host == 0;
-        let advert = Advert { network: host.into(), nics: wire.info().nics.clone() };
+        let mut wire = Wire::new(process, host, 0..RAILS, Pace::Eager, now);
+        // Only a speaker acts on that news, and the root when it dials the holder of a contested rank.
+        wire.reports_connected = host == 0 || speaker == Some(host);
+        let advert = Advert { network: host.into(), revision: 0, nics: wire.info().nics.clone() };
         let incarnation = Incarnation(u64::from(process) + 1);
         let identity = Identity { incarnation, host: format!("h{host}"), pid: process.into(), advert };
         let (size_origin, transport, transport_origin) = Default::default();
         let entry = Entry { identity, data: None };
         let config = RendezvousConfig {
-            claim: Claim { rank: rank.map(Rank), size, size_origin, transport, transport_origin, entry },
+            claim: Claim {
+                rank: rank.map(Rank),
+                size,
+                size_origin,
+                transport,
+                transport_origin,
+                is_encrypted: false,
+                entry,
+            },
             root_role: if host == 0 { RootRole::Bound } else { RootRole::BoundElsewhere },
             root_label: "h0".into(),
             expected_hosts: [].into(),
             fanout,
-            timeout: TIMEOUT,
+            voice: voice(host, speaker),
+            page_bits: if speaker.is_some() { 1 } else { 12 },
+            timeout: partial.unwrap_or(TIMEOUT),
             peer_timeout: TIMEOUT / 2,
             seed: digest(&process),
         };
-        let (rendezvous, channels, view) = (Rendezvous::new(config, now), BTreeMap::new(), View::default());
-        Box::new(Joiner { wire, rendezvous, size, channels, view }) as Box<dyn Process>
+        let (mut rendezvous, channels, view) = (Rendezvous::new(config, now), BTreeMap::new(), View::default());
+        if partial.is_some() {
+            rendezvous.accept_partial_roster();
+        }
+        Box::new(Joiner { wire, rendezvous, size, takes_partial: partial.is_some(), channels, view })
+            as Box<dyn Process>
     };
     let name = match rank {
         Some(rank) if rank == u32::from(host) => format!("rank {rank}"),
         Some(rank) => format!("another rank {rank}"),
         None => format!("joiner {host}"),
     };
-    Role { name, host, rank, start: Start::First, culprit: false, make: Box::new(make) }
+    Role {
+        name,
+        host,
+        rank,
+        start: Start::First,
+        conduct: Conduct::default(),
+        allowed_pause: None,
+        make: Box::new(make),
+    }
 }
 
 impl Joiner {
@@ -73,7 +127,15 @@ impl Joiner {
 
     fn check_roster(&mut self, roster: &Roster, rank: Rank) {
         let mut seen = Vec::new();
+        let is_welcome = self.takes_partial || roster.shortfall().is_none();
+        self.view.require(is_welcome, Invariant::I4, || "it takes a partial roster unasked".into());
+        // The ranks that it blames are judged as those of any error.
+        self.view.errors.extend(roster.shortfall().map(|error| (error.clone(), false)));
         for rank in (0..self.size).map(Rank) {
+            if roster.shortfall().is_some() && roster.entry(rank).is_none() {
+                seen.push(u32::MAX);
+                continue;
+            }
             let Some(Entry { identity, .. }) = roster.entry(rank) else {
                 return self.view.require(false, Invariant::I4, || format!("its roster lacks rank {rank}"));
             };
@@ -107,12 +169,16 @@ impl Joiner {
                 }
                 JoinAction::Failed(error) => {
                     self.wire.note(format!("fails: {error}"));
-                    (self.view.error, self.view.activity) = (Some(error), Activity::Waiting);
+                    self.view.errors.push((error, false));
+                    self.view.activity = Activity::Waiting;
                 }
                 JoinAction::Progress(_) | JoinAction::Suspect(_) => {}
             }
         }
-        if self.view.error.is_some() && self.rendezvous.lingers_until().is_none() {
+        if self.view.activity == Activity::Waiting
+            && !self.view.errors.is_empty()
+            && self.rendezvous.lingers_until().is_none()
+        {
             self.view.activity = Activity::Exited;
         }
     }
@@ -159,18 +225,21 @@ impl Process for Joiner {
         self.hash(hasher);
     }
 
-    fn wire(&mut self) -> &mut Wire {
-        &mut self.wire
+    fn each_wire(&mut self, visit: &mut dyn FnMut(&mut Wire)) {
+        visit(&mut self.wire);
     }
 
-    fn poll(&mut self) {
+    fn poll(&mut self, _: bool) {
         let (now, mut reports) = (self.wire.now, Reports(Vec::new()));
         self.wire.poll(&mut reports);
         for (link, report) in reports.0 {
             match (report, self.channels.get(&link).copied()) {
                 (Report::Accepted, _) => drop(self.channels.insert(link, self.rendezvous.handle_guest())),
                 (Report::Connected, Some(channel)) => self.rendezvous.handle_ready(channel, now),
-                (Report::Packet(bytes), Some(channel)) => self.rendezvous.handle_message(channel, &bytes.into(), now),
+                (Report::Packet(bytes), Some(channel)) => {
+                    self.view.was_spoken_for |= super::packet::describe_control(&bytes) == "kept";
+                    self.rendezvous.handle_message(channel, &bytes.into(), now)
+                }
                 (Report::Closed(error), Some(channel)) => {
                     self.channels.remove(&link);
                     let end = match &*error.detail {
@@ -202,6 +271,6 @@ impl Process for Joiner {
     }
 
     fn describe(&self, packet: &[u8]) -> String {
-        super::trace::describe_control(packet).into()
+        super::packet::describe_control(packet).into()
     }
 }

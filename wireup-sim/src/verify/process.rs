@@ -8,10 +8,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use wireup_core::{Error, Time};
+use wireup_core::Time;
 
-use super::invariant::{Breach, Invariant};
-use super::wire::{Arrival, End, Output, Wire};
+use super::view::View;
+use super::wire::{Arrival, End, Outage, Output, Wire};
+use crate::oracle::invariant::Invariant;
 
 /// The most that a process may send and wake up in one run. Every step uses up something that was sent, a wake-up or
 /// a bound of the model, so with this limit there are no cycles, and a run that would never end is a breach of I9.
@@ -23,9 +24,9 @@ const MAX_LOCALS: usize = 60_000;
 pub trait Process: Send {
     fn fork(&self) -> Box<dyn Process>;
     fn digest(&self, hasher: &mut DefaultHasher);
-    fn wire(&mut self) -> &mut Wire;
+    fn each_wire(&mut self, visit: &mut dyn FnMut(&mut Wire));
     /// Polls, and goes on with the program until that waits or pauses.
-    fn poll(&mut self);
+    fn poll(&mut self, has_arrivals: bool);
     /// Goes on with the program from its start, or from a pause.
     fn resume(&mut self);
     /// When it has to be polled if nothing arrives.
@@ -33,43 +34,6 @@ pub trait Process: Send {
     fn view(&self) -> &View;
     /// A packet of its kind, for people.
     fn describe(&self, packet: &[u8]) -> String;
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Activity {
-    #[default]
-    Waiting,
-    /// Its next call comes at any moment. It is polled meanwhile.
-    Paused,
-    /// Its program is over, and it is still polled.
-    Finished,
-    /// It is never polled again, and its links stay open.
-    Stopped,
-    Exited,
-}
-
-/// What the invariants are checked on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct View {
-    pub activity: Activity,
-    /// The first error that a call has given.
-    pub error: Option<Error>,
-    /// It came only once the program had begun to close.
-    pub failed_in_close: bool,
-    pub breach: Option<Breach>,
-    /// Its rank, and a digest of its roster.
-    pub joined: Option<(u32, u64)>,
-    pub entered: u64,
-    pub passed: u64,
-    pub lost_a_rail: bool,
-}
-
-impl View {
-    pub fn require(&mut self, holds: bool, invariant: Invariant, what: impl FnOnce() -> String) {
-        if !holds && self.breach.is_none() {
-            self.breach = Some(Breach { invariant, what: what() });
-        }
-    }
 }
 
 pub fn digest(value: &impl Hash) -> u64 {
@@ -84,6 +48,7 @@ pub const CONNECTED: ArrivalId = 0;
 pub const FINISHED: ArrivalId = 1;
 pub const RESET: ArrivalId = 2;
 pub const REFUSED: ArrivalId = 3;
+pub const EXITED: ArrivalId = 4;
 
 /// One state of one process.
 pub struct Local {
@@ -107,7 +72,7 @@ pub struct Table {
     pub arrivals: Vec<Arrival>,
     local_ids: HashMap<u64, u32>,
     arrival_ids: HashMap<Arrival, ArrivalId>,
-    steps: HashMap<(u32, Time, Input), Step>,
+    steps: HashMap<(u32, Time, Input, Outage), Step>,
     /// A step was not taken, because the table is full.
     pub starved: bool,
     /// The first state of each process, by when it starts.
@@ -117,7 +82,7 @@ pub struct Table {
 impl Table {
     pub fn new() -> Table {
         let (locals, local_ids, arrival_ids, steps, births) = Default::default();
-        let arrivals = vec![Arrival::Connected, Arrival::Finished, Arrival::Reset, Arrival::Refused];
+        let arrivals = vec![Arrival::Connected, Arrival::Finished, Arrival::Reset, Arrival::Refused, Arrival::Exited];
         Table { locals, arrivals, local_ids, arrival_ids, steps, starved: false, births }
     }
 
@@ -146,8 +111,8 @@ impl Table {
         })
     }
 
-    pub fn step(&mut self, from: u32, now: Time, input: Input) -> Step {
-        let key = (from, now, input);
+    pub fn step(&mut self, from: u32, now: Time, outage: Outage, input: Input) -> Step {
+        let key = (from, now, input, outage);
         if let Some(step) = self.steps.get(&key) {
             return step.clone();
         }
@@ -156,22 +121,26 @@ impl Table {
             return (from, [].into());
         }
         let (mut process, mut effort) = (self.local(from).process.fork(), self.local(from).effort);
-        process.wire().now = now;
+        process.each_wire(&mut |wire| (wire.now, wire.outage) = (now, outage));
         let outcome = catch_unwind(AssertUnwindSafe(|| match &key.2 {
             Input::Resume => process.resume(),
             Input::Poll(arrivals) => {
                 effort += u32::from(arrivals.is_empty());
-                let inbox = arrivals.iter().map(|&(end, id)| (end, self.arrivals[id as usize].clone()));
-                process.wire().inbox = inbox.collect();
-                process.poll();
+                for &(end, id) in arrivals {
+                    process.each_wire(&mut |wire| {
+                        wire.inbox.extend(wire.carries(end).then(|| (end, self.arrivals[id as usize].clone())));
+                    });
+                }
+                process.poll(!arrivals.is_empty());
             }
         }));
         let panic = outcome.err().map(|panic| match panic.downcast::<String>() {
             Ok(text) => *text,
             Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or_default().into(),
         });
-        let mut outputs = Vec::new();
-        for output in std::mem::take(&mut process.wire().outputs) {
+        let (mut made, mut outputs) = (Vec::new(), Vec::new());
+        process.each_wire(&mut |wire| made.append(&mut wire.outputs));
+        for output in made {
             effort += u32::from(matches!(output, Output::Dial(..) | Output::Put(..)));
             let id = match &output {
                 Output::Put(_, arrival) => *self.arrival_ids.entry(arrival.clone()).or_insert_with(|| {

@@ -2,93 +2,92 @@
 
 use std::hash::{DefaultHasher, Hash};
 use std::sync::Arc;
+use std::time::Duration;
 
-use wireup_barrier::Barrier;
-use wireup_core::internal::Lane;
-use wireup_core::{Buffer, Completion, Error, ErrorKind, OpId, RailState, Rank, Tag, Time};
+use wireup_core::{Buffer, Completion, Error, ErrorKind, FailurePolicy, OpId, RailState, Rank, Tag, Time};
 
-use super::invariant::Invariant;
-use super::process::{Activity, Process, View};
+use super::call::Call;
+use super::message::{self, PULLED};
+use super::packet::describe_packet;
+use super::process::Process;
 use super::scenario::{Role, Start};
-use super::stack::{Setup, Stack};
-use super::wire::Wire;
+use super::stack::{PEER_TIMEOUT, Setup, Stack};
+use super::view::{Account, Activity, View};
+use super::wire::{Arrival, Output, Wire};
+use crate::oracle::blame::{Conduct, check_cause};
+use crate::oracle::invariant::Invariant::{I1, I5, I6, I7, I11, I15};
 
-pub const SMALL: usize = 8;
-/// More than a new connection has credit for, so it is announced and pulled.
-pub const PULLED: usize = 9 << 10;
 const TAG: Tag = Tag(7);
 
-/// One call. Peers are ranks; the two endpoints are 0, which connects, and 1, which accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Call {
-    /// Waits for the group to form.
-    Join,
-    /// Starts to connect.
-    Connect(u8),
-    /// Waits for that.
-    Connected(u8),
-    /// Waits for a connection.
-    Accept,
-    /// Waits until so many rails are ready.
-    Rails(usize),
-    /// Posts a send of so many bytes, and does not flush.
-    Send(u8, usize),
-    /// The same, borrowed.
-    Lend(u8, usize),
-    /// Posts a receive for the next message, which has so many bytes.
-    Recv(u8, usize),
-    /// Posts a receive that has to fail, because the peer has left and all that it sent has been received.
-    RecvNothing(u8),
-    /// Waits for all that was posted.
-    Wait,
-    Barrier,
-    Abort,
-    /// Lets any number of steps go by.
-    Pause,
-    /// Never polls again.
-    Stop,
-    /// Closes, waits for that, and exits. A program also comes here after an error.
-    Close,
+enum Kind {
+    Send {
+        number: u8,
+        len: usize,
+    },
+    /// With the capacity of its buffer.
+    Recv(Option<usize>),
+    /// A receive that finds no message, or any number of them.
+    Last {
+        may_find: bool,
+    },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Posted {
-    Send { number: u8, len: usize },
-    Recv { from: u8, number: u8, len: usize },
-    Nothing,
-    Signal(u32),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Posted {
+    op: OpId,
+    peer: u8,
+    kind: Kind,
 }
 
 #[derive(Clone, Hash)]
 struct Program {
     stack: Stack,
+    setup: Setup,
     me: u8,
     calls: Arc<[Call]>,
     next: usize,
     /// The call at `next` has been made, and is being waited for.
     begun: bool,
-    posted: Vec<(OpId, Posted)>,
-    sent: [u8; super::MAX_RANKS as usize],
-    received: [u8; super::MAX_RANKS as usize],
+    idle_until: Option<Time>,
+    posted: Vec<Posted>,
     accepted: bool,
-    /// Whether it has come in the place of a process that died, so that no connection is meant for it.
-    successor: bool,
-    barrier: Option<Barrier>,
+    /// Whether it has come in the place of a process that died, or is of another job, so that no connection is meant for it.
+    is_stranger: bool,
+    /// An operation that has been recalled, and has not ended.
+    recalled: Option<Posted>,
+    gave_up: bool,
+    closing: bool,
     view: View,
 }
 
 fn role(name: String, me: u8, rank: Option<u32>, calls: &[Call], setup: Setup) -> Role {
     let calls: Arc<[Call]> = calls.into();
-    let culprit = calls.contains(&Call::Abort);
     let make = move |process: u8, now| {
         let stack = if rank.is_some() { Stack::job } else { Stack::endpoint }(setup, process, me, now);
-        let barrier = rank.and_then(|rank| Barrier::new(rank, setup.size).ok());
-        let (next, begun, posted, sent, received, accepted, view) = Default::default();
-        let (calls, successor) = (calls.clone(), process != me);
-        Box::new(Program { stack, me, calls, next, begun, posted, sent, received, accepted, successor, barrier, view })
-            as Box<dyn Process>
+        let (next, begun, idle_until, posted, accepted, gave_up, closing, view) = Default::default();
+        let (calls, is_stranger) = (calls.clone(), process != me || setup.foreign.is_some());
+        let program = Program {
+            stack,
+            setup,
+            me,
+            calls,
+            next,
+            begun,
+            idle_until,
+            posted,
+            accepted,
+            is_stranger,
+            recalled: None,
+            gave_up,
+            closing,
+            view,
+        };
+        Box::new(program) as Box<dyn Process>
     };
-    Role { name, host: me, rank, start: Start::First, culprit, make: Box::new(make) }
+    let conduct = Conduct { at_odds: setup.foreign.is_some(), ..Conduct::default() };
+    let allowed_pause = setup.heartbeats.then_some(PEER_TIMEOUT);
+    Role { name, host: me, rank, start: Start::First, conduct, allowed_pause, make: Box::new(make) }
 }
 
 pub fn endpoint(me: u8, setup: Setup, calls: &[Call]) -> Role {
@@ -99,16 +98,6 @@ pub fn rank(me: u8, setup: Setup, calls: &[Call]) -> Role {
     role(format!("rank {me}"), me, Some(me.into()), calls, setup)
 }
 
-/// Every header and every payload differs, and no piece of a payload is like another.
-fn message(from: u8, number: u8, len: usize) -> ([u8; 3], Vec<u8>) {
-    ([b'h', from, number], (0..len).map(|at| (at % 251) as u8 ^ (from << 4 | number)).collect())
-}
-
-fn count(counter: &mut u8) -> u8 {
-    *counter += 1;
-    *counter
-}
-
 impl Program {
     fn run(&mut self) {
         let mut flushed = false;
@@ -117,193 +106,321 @@ impl Program {
             if !matches!(self.view.activity, Activity::Waiting) {
                 return;
             }
-            let call = if self.view.error.is_some() { Some(Call::Close) } else { self.calls.get(self.next).copied() };
+            let call = if self.gave_up { Some(Call::Close) } else { self.calls.get(self.next).copied() };
             let Some(call) = call else { return self.view.activity = Activity::Finished };
             let first = !std::mem::replace(&mut self.begun, true);
-            match self.call(call, first) {
-                Ok(true) => (self.next, self.begun, flushed) = (self.next + 1, false, false),
-                Ok(false) if flushed => return,
-                Ok(false) => {
-                    self.stack.flush();
-                    flushed = true;
-                }
-                Err(error) => self.fail(error),
+            let is_over = self.call(call, first).unwrap_or_else(|error| {
+                self.fail(error);
+                true
+            });
+            if is_over {
+                (self.next, self.begun, flushed) = (self.next + 1, false, false);
+            } else if std::mem::replace(&mut flushed, true) {
+                return;
+            } else {
+                self.stack.flush();
             }
+        }
+    }
+
+    fn say(&mut self, text: impl Into<String>) {
+        self.stack.wire().note(text);
+    }
+
+    fn account(&mut self, peer: u8) -> &mut Account {
+        &mut self.view.accounts[usize::from(peer)]
+    }
+
+    /// Keeps an error to be judged.
+    fn record(&mut self, error: Error) {
+        if self.view.errors.iter().all(|known| known.0 != error) {
+            self.say(format!("gets an error: {error}"));
+            self.view.errors.push((error, self.closing));
         }
     }
 
     fn fail(&mut self, error: Error) {
-        if self.view.error.is_none() {
-            self.stack.wire().note(format!("gets an error: {error}"));
-            // As in `wireup-group`, a collective that fails takes the group with it.
-            if self.view.entered > self.view.passed && self.stack.group().failure().is_none() {
-                self.stack.group().fail(error.clone());
-            }
-            self.begun &= self.calls.get(self.next) == Some(&Call::Close);
-            self.view.failed_in_close = self.begun;
-            self.view.error = Some(error);
+        self.gave_up |= self.setup.policy != FailurePolicy::Isolate || self.stack.failure().is_some();
+        self.record(error);
+    }
+
+    fn fail_with(&mut self, peer: u8, error: Error) {
+        if self.closing && self.view.conduct.left && error.kind() == ErrorKind::Closed {
+            return;
         }
+        let rank = matches!(self.stack, Stack::Job(_)).then_some(Rank(peer.into()));
+        self.view.note(check_cause(&error, rank, self.stack.failure()));
+        self.fail(error);
+    }
+
+    fn post_recv(&mut self, peer: u8, kind: Kind) {
+        let capacity = if let Kind::Recv(capacity) = kind { capacity } else { Some(PULLED) };
+        self.posted.push(Posted { op: self.stack.post_recv(peer, TAG, capacity.map(Buffer::zeroed)), peer, kind });
     }
 
     /// Makes a call or looks at it again, and says whether it is over.
     fn call(&mut self, call: Call, first: bool) -> Result<bool, Error> {
-        let note = match call {
-            Call::Join if self.stack.group().poll_join()? => {
-                let job = self.stack.group();
+        let now = self.stack.wire().now;
+        match call {
+            Call::Join if self.stack.group().job.poll_join()? => {
+                let job = &self.stack.group().job;
                 self.view.joined = job.rank().zip(job.epoch()).map(|(rank, epoch)| (rank.0, epoch.get()));
-                "has joined".into()
+                self.say("has joined");
             }
-            Call::Connect(peer) => {
-                self.stack.connect(peer);
-                return Ok(true);
-            }
-            Call::Connected(peer) if self.stack.poll_connect(peer)? => "connect yields".into(),
-            Call::Accept if self.accepted => "accept yields".into(),
+            Call::Connect(peer) => self.stack.connect(peer),
+            Call::Connected(peer) if self.stack.poll_connect(peer)? => self.say("connect yields"),
+            Call::Accept if self.accepted => self.say("accept yields"),
             Call::Rails(n) if self.stack.rails().iter().filter(|rail| rail.state == RailState::Ready).count() == n => {
-                format!("has {n} rails ready")
+                self.say(format!("has {n} rails ready"));
             }
-            Call::Send(to, len) => {
-                let number = count(&mut self.sent[usize::from(to)]);
-                let (header, payload) = message(self.me, number, len);
-                self.posted
-                    .push((self.stack.post_send(to, TAG, &header, payload.into()), Posted::Send { number, len }));
-                format!("posts message {number}, with header {header:?}")
+            Call::Join | Call::Connected(_) | Call::Accept | Call::Rails(_) => return Ok(false),
+            Call::Send(peer, len) => {
+                self.account(peer).posted += 1;
+                let (me, number) = (self.me, self.account(peer).posted);
+                let (header, payload) = (message::header(me, number, len), message::payload(me, number, len));
+                let op = self.stack.post_send(peer, TAG, &header, payload.into());
+                self.posted.push(Posted { op, peer, kind: Kind::Send { number, len } });
+                self.say(format!("posts message {number}"));
             }
-            Call::Lend(to, len) => {
-                let (header, payload) = message(self.me, self.sent[usize::from(to)] + 1, len);
-                if !self.stack.group().try_send(Lane::User, Rank(to.into()), TAG, &header, &payload)? {
-                    return Ok(false);
+            Call::Lend(peer, len) => return Ok(self.lend(peer, len)),
+            Call::Recv(peer, len) => self.post_recv(peer, Kind::Recv(Some(len))),
+            Call::Take(peer) => {
+                if let Some((header, payload)) = self.stack.group().take_now(Rank(peer.into()), TAG) {
+                    self.account(peer).received += 1;
+                    let number = self.account(peer).received;
+                    self.say(format!("takes message {number}"));
+                    self.view.note(message::check(&header, &payload, peer, number));
+                    self.view.has_dashed = true;
                 }
-                format!("lends message {}, with header {header:?}", count(&mut self.sent[usize::from(to)]))
             }
-            Call::Recv(from, len) => {
-                let number = count(&mut self.received[usize::from(from)]);
-                self.posted
-                    .push((self.stack.post_recv(from, TAG, Buffer::zeroed(len)), Posted::Recv { from, number, len }));
-                return Ok(true);
-            }
-            Call::RecvNothing(from) => {
-                self.posted.push((self.stack.post_recv(from, TAG, Buffer::zeroed(PULLED)), Posted::Nothing));
-                return Ok(true);
-            }
+            Call::RecvBare(peer) => self.post_recv(peer, Kind::Recv(None)),
+            Call::RecvNothing(peer) => self.post_recv(peer, Kind::Last { may_find: false }),
+            Call::Drain(peer) => self.post_recv(peer, Kind::Last { may_find: true }),
             Call::Wait => return Ok(self.posted.is_empty()),
-            Call::Barrier => return self.barrier(first),
-            Call::Abort => {
-                self.stack.group().abort("the model says so");
-                return Err(self.stack.group().failure().expect("an abort is a failure").clone());
+            Call::Cancel => self.cancel(),
+            Call::Abandon => self.abandon(),
+            Call::Recall => return Ok(self.recall(first)),
+            Call::Together(collective) => {
+                if first {
+                    self.say(format!("calls {collective:?}"));
+                    self.view.entered.push(collective);
+                    self.stack.group().enter(collective, self.view.entered.len() as u64)?;
+                }
+                let number = self.view.entered.len();
+                let Some(checked) = self.stack.group().poll_collective(collective, number as u64)? else {
+                    return Ok(false);
+                };
+                self.say(format!("returns from {collective:?}"));
+                self.view.note(checked);
+                self.view.passed = if collective.waits_for_all() { number } else { self.view.passed };
             }
-            Call::Pause => {
-                self.view.activity = Activity::Paused;
-                return Ok(true);
+            Call::Abort => {
+                self.view.conduct.aborted = true;
+                self.stack.group().job.abort("the model says so");
+                return Err(self.stack.failure().expect("an abort is a failure").clone());
+            }
+            Call::Starve(starved) => {
+                self.view.conduct.short = true;
+                // Without a descriptor it cannot replace a link, and one that never gets any is rightly given up.
+                self.view.conduct.silent |= !self.calls.contains(&Call::Starve(false));
+                self.stack.each_wire(&mut |wire| wire.starved = starved);
+                self.say(if starved { "has no descriptor free" } else { "has descriptors again" });
+            }
+            Call::UseUpMemory => self.stack.group().job.deny_allocations_over(1024),
+            Call::Pause => self.view.activity = Activity::Paused,
+            Call::Idle(ms) => {
+                self.idle_until.get_or_insert(now + Duration::from_millis(ms));
+                return Ok(self.idle_until.take_if(|until| *until <= now).is_some());
+            }
+            Call::Doze(ms) => {
+                self.view.activity = Activity::Dozing(now + Duration::from_millis(ms));
+                self.say(format!("does not poll for {ms} ms"));
             }
             Call::Stop => {
                 self.view.activity = Activity::Stopped;
-                "never polls again".into()
+                self.say("never polls again");
             }
-            Call::Close => return Ok(self.close(first)),
-            Call::Join | Call::Connected(_) | Call::Accept | Call::Rails(_) => return Ok(false),
-        };
-        self.stack.wire().note(note);
+            Call::Close => return Ok(self.close()),
+        }
         Ok(true)
     }
 
-    fn close(&mut self, first: bool) -> bool {
+    fn lend(&mut self, peer: u8, len: usize) -> bool {
+        let (me, number) = (self.me, self.account(peer).posted + 1);
+        let (header, payload) = (message::header(me, number, len), message::payload(me, number, len));
+        let before = self.stack.wire().outputs.len();
+        match self.stack.group().lend(Rank(peer.into()), TAG, &header, &payload, self.setup.spins) {
+            Ok(true) => {
+                self.view.was_fast[0] |= self.stack.wire().outputs.len() > before;
+                (self.account(peer).posted, self.account(peer).sent) = (number, number);
+                self.say(format!("lends message {number}"));
+            }
+            Ok(false) => {
+                self.view.was_turned_back = true;
+                self.stack.flush();
+                return false;
+            }
+            Err(error) => self.fail_with(peer, error),
+        }
+        true
+    }
+
+    fn cancel(&mut self) {
+        let Some(Posted { op, peer, kind }) = self.posted.pop_if(|last| self.stack.cancel(last.op)) else { return };
+        self.say(format!("cancels {kind:?}"));
+        let error = match (kind, self.stack.take(op)) {
+            (Kind::Send { number, len }, Some(Completion::SendFailed(error, payload))) => {
+                self.account(peer).posted -= 1;
+                (*payload == message::payload(self.me, number, len)).then_some(error)
+            }
+            (Kind::Recv(capacity), Some(Completion::RecvFailed(error, buffer))) => {
+                (buffer.map(|buffer| buffer.capacity()) == capacity).then_some(error)
+            }
+            _ => None,
+        };
+        let right = error.is_some_and(|error| error.kind() == ErrorKind::Cancelled);
+        self.view.require(right, I5, || "what was cancelled does not give its memory back at once".into());
+        self.view.was_turned_back = true;
+    }
+
+    fn recall(&mut self, first: bool) -> bool {
         if first {
-            self.stack.wire().note("calls close");
+            self.recalled = self.posted.pop();
+            let Some(Posted { op, kind, .. }) = self.recalled else { return true };
+            self.say(format!("recalls {kind:?}"));
+            self.stack.group().job.recall(op);
+        }
+        let Some(posted @ Posted { op, peer, kind }) = self.recalled else { return true };
+        let Some(completion) = self.stack.take(op) else { return false };
+        self.recalled = None;
+        let came_back = match (kind, completion) {
+            (Kind::Send { number, len }, Completion::SendFailed(error, payload))
+                if error.kind() == ErrorKind::Cancelled =>
+            {
+                self.account(peer).posted -= 1;
+                *payload == message::payload(self.me, number, len)
+            }
+            (Kind::Recv(capacity), Completion::RecvFailed(error, buffer)) if error.kind() == ErrorKind::Cancelled => {
+                buffer.map(|buffer| buffer.capacity()) == capacity
+            }
+            (_, completion) => {
+                self.check(posted, completion);
+                return true;
+            }
+        };
+        self.view.require(came_back, I15, || "what was recalled does not give its memory back".into());
+        self.view.was_turned_back = true;
+        true
+    }
+
+    fn abandon(&mut self) {
+        let Some(Posted { op, peer, kind }) = self.posted.pop() else { return };
+        self.say(format!("abandons {kind:?}"));
+        self.stack.group().job.abandon(op);
+        if let Kind::Send { number, .. } = kind {
+            self.account(peer).sent = number;
+        }
+    }
+
+    fn close(&mut self) -> bool {
+        if !std::mem::replace(&mut self.closing, true) {
+            self.say("calls close");
+            (self.view.conduct.left, self.idle_until) = (self.stack.failure().is_none(), None);
             self.stack.close();
         }
         self.observe();
         let Some(outcome) = self.stack.poll_close() else { return false };
-        self.stack.wire().note("has closed, and exits");
-        outcome.unwrap_or_else(|error| self.fail(error));
+        self.say("has closed, and exits");
+        self.view.closed_well = outcome.map_err(|error| self.record(error)).is_ok();
         let kept = self.posted.len();
-        self.view.require(kept == 0, Invariant::I5, || format!("{kept} operations never give their buffers back"));
+        self.view.require(kept == 0, I5, || format!("{kept} operations never give their buffers back"));
         self.view.activity = Activity::Exited;
         true
     }
 
-    fn barrier(&mut self, first: bool) -> Result<bool, Error> {
-        let (job, barrier) = (self.stack.group(), self.barrier.as_mut().expect("it is a rank"));
-        if first {
-            self.view.entered = barrier.enter().expect("it has left the last one");
-            job.control_mut().note("enters a barrier");
-            job.enter_collective(self.view.entered, None);
-            for from in barrier.awaited() {
-                self.posted
-                    .push((job.post_recv(Lane::Collective, Some(Rank(from)), TAG, None, None), Posted::Signal(from)));
-            }
-        }
-        while let Some(signal) = barrier.poll_signal() {
-            let taken = job.try_send(Lane::Collective, Rank(signal.to), TAG, &[signal.number as u8], &[])?;
-            assert!(taken, "a model sends too little to fill a queue");
-        }
-        self.view.passed = barrier.passed();
-        if self.view.passed == self.view.entered {
-            job.control_mut().note("leaves the barrier");
-            job.finish_collective(self.view.passed, true);
-        }
-        Ok(self.view.passed == self.view.entered)
-    }
-
     /// Takes events, connections and completions.
     fn observe(&mut self) {
-        if self.stack.take_events() {
-            self.stack.wire().note("is told that a rail is down");
+        let (lost_a_rail, errors) = self.stack.take_events();
+        if lost_a_rail {
+            self.say("is told that a rail is down");
             self.view.lost_a_rail = true;
         }
+        errors.into_iter().for_each(|error| self.record(error));
+        if let Stack::Job(member) = &mut self.stack {
+            self.view.note(member.check_failure());
+            self.view.has_dashed |= member.has_dashed;
+        }
         while self.stack.accept() {
-            self.view.require(!self.successor, Invariant::I1, || "it accepts what was meant for another".into());
-            self.view.require(!self.accepted, Invariant::I7, || "one connect is accepted twice".into());
+            self.view.require(!self.accepted, I7, || "one connect is accepted twice".into());
             self.accepted = true;
         }
-        for rail in self.stack.rails().into_iter().filter(|rail| rail.state == RailState::Ready) {
-            let proven = self.stack.wire().has_round_trip(&rail.device);
-            self.view.require(proven, Invariant::I1, || format!("{} is ready before a round trip", rail.device));
+        if self.is_stranger {
+            let welcomes = |output: &Output| matches!(output, Output::Put(_, Arrival::Packet(bytes)) if describe_packet(bytes) == "welcome");
+            let is_taken_in = self.accepted || self.stack.wire().outputs.iter().any(welcomes);
+            self.view.require(!is_taken_in, I1, || "it welcomes a link that was meant for another".into());
         }
-        for (op, posted) in std::mem::take(&mut self.posted) {
-            match self.stack.take(op) {
-                Some(completion) => self.check(posted, completion),
-                None => self.posted.push((op, posted)),
-            }
+        for rail in self.stack.rails().into_iter().filter(|rail| rail.state == RailState::Ready) {
+            let mut proven = false;
+            self.stack.each_wire(&mut |wire| proven |= wire.has_round_trip(&rail.device));
+            self.view.require(proven, I1, || format!("{} is ready before a round trip", rail.device));
+        }
+        self.view.was_fast[1] = self.stack.wire().was_hot;
+
+        let mut at = 0;
+        while let Some(&posted) = self.posted.get(at) {
+            let Some(completion) = self.stack.take(posted.op) else {
+                at += 1;
+                continue;
+            };
+            self.posted.remove(at);
+            let is_earlier = |other: &Posted| other.peer == posted.peer && !matches!(other.kind, Kind::Send { .. });
+            let overtakes = matches!(completion, Completion::Received(_)) && self.posted[..at].iter().any(is_earlier);
+            self.view.require(!overtakes, I11, || "a receive gets its message before an earlier one has ended".into());
+            self.check(posted, completion);
         }
     }
 
-    fn check(&mut self, posted: Posted, completion: Completion) {
-        let lost = || "a buffer does not come back as it was lent".into();
-        match (posted, completion) {
-            (Posted::Send { number, len }, Completion::Sent(payload)) => {
-                self.stack.wire().note(format!("the send of message {number} completes"));
-                self.view.require(*payload == message(self.me, number, len).1, Invariant::I5, lost);
+    fn check(&mut self, Posted { peer, kind, .. }: Posted, completion: Completion) {
+        let (me, lost) = (self.me, || "a buffer does not come back as it was lent".into());
+        match (kind, completion) {
+            (Kind::Send { number, len }, Completion::Sent(payload)) => {
+                self.say(format!("the send of message {number} completes"));
+                self.account(peer).sent = self.account(peer).sent.max(number);
+                self.view.require(*payload == message::payload(me, number, len), I5, lost);
             }
-            (Posted::Send { number, len }, Completion::SendFailed(error, payload)) => {
-                self.view.require(*payload == message(self.me, number, len).1, Invariant::I5, lost);
-                self.fail(error);
+            (Kind::Send { number, len }, Completion::SendFailed(error, payload)) => {
+                self.view.require(*payload == message::payload(me, number, len), I5, lost);
+                self.fail_with(peer, error);
             }
-            (Posted::Recv { from, number, len }, Completion::Received(got)) => {
-                self.stack.wire().note(format!("receive {number} completes"));
-                let (header, payload) = message(from, number, len);
-                self.view.require(**got.payload() == payload, Invariant::I6, || {
-                    format!("receive {number} gets another payload than that of message {number}")
-                });
-                self.view.require(got.header() == header, Invariant::I5, || {
-                    format!("message {number} was sent with header {header:?}, and arrives with {:?}", got.header())
-                });
+            (Kind::Recv(_) | Kind::Last { may_find: true }, Completion::Received(got)) => {
+                self.account(peer).received += 1;
+                let number = self.account(peer).received;
+                self.say(format!("receive {number} completes"));
+                self.view.note(message::check(got.header(), got.payload(), peer, number));
+                if matches!(kind, Kind::Last { .. }) {
+                    self.post_recv(peer, kind);
+                }
             }
-            (Posted::Recv { len, .. }, Completion::RecvFailed(error, buffer)) => {
-                self.view.require(buffer.is_some_and(|buffer| buffer.capacity() == len), Invariant::I5, lost);
-                self.fail(error);
+            (Kind::Recv(None), Completion::RecvFailed(error, _))
+                if error.kind() == ErrorKind::Exhausted && self.calls.contains(&Call::UseUpMemory) =>
+            {
+                self.say("a receive finds no memory");
+                self.view.was_turned_back = true;
+                self.post_recv(peer, Kind::Recv(Some(PULLED)));
             }
-            (Posted::Nothing, Completion::RecvFailed(error, _)) if error.kind() == ErrorKind::PeerLeft => {
-                self.stack.wire().note("learns that the peer has left");
+            (Kind::Recv(_) | Kind::Last { .. }, Completion::RecvFailed(error, buffer)) => {
+                if let Kind::Recv(Some(len)) = kind {
+                    self.view.require(buffer.is_some_and(|buffer| buffer.capacity() == len), I5, lost);
+                }
+                let has_left = error.kind() == ErrorKind::PeerLeft && self.stack.failure().is_none();
+                self.account(peer).told_left |= has_left;
+                if has_left && matches!(kind, Kind::Last { .. }) {
+                    self.say("learns that the peer has left");
+                } else {
+                    self.fail_with(peer, error);
+                }
             }
-            (Posted::Signal(from), Completion::Received(got)) => {
-                let taken = self.barrier.as_mut().map(|barrier| barrier.handle_signal(from, got.header()[0].into()));
-                self.view.require(matches!(taken, Some(Ok(()))), Invariant::I8, || "a signal is out of turn".into());
-            }
-            (_, Completion::RecvFailed(error, _)) => self.fail(error),
-            (posted, completion) => {
-                self.view.require(false, Invariant::I6, || format!("{posted:?} completes as {completion:?}"));
-            }
+            (kind, completion) => self.view.require(false, I6, || format!("{kind:?} completes as {completion:?}")),
         }
     }
 }
@@ -317,12 +434,30 @@ impl Process for Program {
         self.hash(hasher);
     }
 
-    fn wire(&mut self) -> &mut Wire {
-        self.stack.wire()
+    fn each_wire(&mut self, visit: &mut dyn FnMut(&mut Wire)) {
+        self.stack.each_wire(visit);
     }
 
-    fn poll(&mut self) {
-        self.stack.poll();
+    fn poll(&mut self, has_arrivals: bool) {
+        self.stack.each_wire(&mut |wire| {
+            let packets = wire
+                .inbox
+                .iter()
+                .filter_map(|item| if let Arrival::Packet(bytes) = &item.1 { Some(bytes) } else { None });
+            for bytes in packets.clone() {
+                self.view.was_spared[0] |= bytes[0] == 1 && message::headers_in(bytes).next().is_some();
+                self.view.was_spared[1] |= bytes.ends_with(&super::packet::GO);
+            }
+            for (from, number) in packets.flat_map(|bytes| message::headers_in(bytes)) {
+                let arrived = &mut self.view.accounts[usize::from(from)].arrived;
+                *arrived = number.max(*arrived);
+            }
+        });
+        if matches!(self.view.activity, Activity::Dozing(_)) {
+            self.view.activity = Activity::Waiting;
+        }
+        // What a hot poll leaves waiting is a reason to wake up, and that poll is a full one.
+        self.stack.poll(self.setup.spins && has_arrivals);
         self.run();
     }
 
@@ -332,7 +467,8 @@ impl Process for Program {
     }
 
     fn deadline(&mut self) -> Time {
-        self.stack.prepare_wait().map_or(Time::NEVER, |wait| self.stack.wire().now + wait)
+        let polled = self.stack.prepare_wait().map_or(Time::NEVER, |wait| self.stack.wire().now + wait);
+        polled.min(self.idle_until.unwrap_or(Time::NEVER))
     }
 
     fn view(&self) -> &View {
@@ -340,6 +476,6 @@ impl Process for Program {
     }
 
     fn describe(&self, packet: &[u8]) -> String {
-        super::trace::describe_packet(packet)
+        describe_packet(packet)
     }
 }

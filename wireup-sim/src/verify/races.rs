@@ -1,11 +1,12 @@
-//! Puts each of the five races back into the production code, and demands that its model catches it.
+//! Puts each known race back into the production code, and demands that its model catches it.
 
 use wireup_core::internal::Race;
 
-use super::invariant::Invariant;
-use super::{Failure, explore, models};
+use super::models;
+use super::search::{Failure, explore};
+use crate::oracle::invariant::Invariant;
 
-const RACES: [(Race, &str, &str, Invariant); 5] = [
+const RACES: [(Race, &str, &str, Invariant); 7] = [
     (
         Race::ConnectYieldsEarly,
         "aws-ofi-nccl: connect yields before its last message has left",
@@ -35,6 +36,18 @@ const RACES: [(Race, &str, &str, Invariant); 5] = [
         "UCX: a header that waits for wire-up is not copied",
         "handshake/early-sends",
         Invariant::I5,
+    ),
+    (
+        Race::SilentLoss,
+        "wireup: a connection that ends for want of descriptors is forgotten, and the next send starts a new stream",
+        "shortage/outlasting",
+        Invariant::I11,
+    ),
+    (
+        Race::SkippedMessage,
+        "wireup: the messages behind a large one that was lost are still received",
+        "isolate/late-receiver",
+        Invariant::I11,
     ),
 ];
 

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use wireup_core::Time;
+use wireup_core::{ErrorKind, Time};
 
-use super::invariant::Invariant;
 use super::process::Process;
+use super::view::View;
+use crate::oracle::blame::Conduct;
+use crate::oracle::invariant::Invariant;
 
 /// Makes process number `u8` when it starts.
 pub type Factory = Box<dyn Fn(u8, Time) -> Box<dyn Process> + Send + Sync>;
@@ -27,8 +29,10 @@ pub struct Role {
     pub host: u8,
     pub rank: Option<u32>,
     pub start: Start,
-    /// Its mere presence, or its program, is a reason for others to fail.
-    pub culprit: bool,
+    /// What it is guilty of from the start: it never comes, claims another's rank, or leaves while others need it.
+    pub conduct: Conduct,
+    /// A pause of this length entitles its peers to give it up. There is none if it promises no heartbeats.
+    pub allowed_pause: Option<Duration>,
     pub make: Factory,
 }
 
@@ -39,10 +43,36 @@ pub enum Fault {
     Reset,
     /// Either rail drops everything from now on, and nobody is told.
     Cut,
+    /// The address on rail 0 of this process, which is on the host of its own number, is replaced. It happens once.
+    Move(u8),
     /// This process dies.
     Kill(u8),
     /// This process is never polled again.
     Freeze(u8),
+    /// This process dies, and its host answers nothing any more.
+    PowerOff(u8),
+    /// This process, or every one, does not run for so many milliseconds. It happens once at most.
+    Stall(Option<u8>, u64),
+}
+
+/// What stands between one host and the others, from the start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Obstacle {
+    /// Every dial to it is refused.
+    Rejects,
+    /// Every dial to it goes unanswered.
+    Drops,
+    /// Every dial to it is accepted, and closed if no process is there.
+    Proxy,
+    /// A link to or from it carries nothing more once it has been given a full-sized frame.
+    Narrow,
+}
+
+/// What some run must come to, or the model is not doing what it is for.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    Error(ErrorKind),
+    Sight(fn(&View) -> bool),
 }
 
 pub struct Scenario {
@@ -52,6 +82,7 @@ pub struct Scenario {
     pub cast: Vec<Role>,
     /// Whether exploration begins only once every program has reached its first pause.
     pub warm: bool,
+    pub obstacle: Option<(u8, Obstacle)>,
     pub faults: Vec<Fault>,
     pub max_faults: u8,
     /// How often the clock may jump to the next deadline while something is still on its way. When nothing is, it
@@ -65,6 +96,7 @@ pub struct Scenario {
     pub batches: bool,
     /// Whether no rail may be lost unless something has failed.
     pub keeps_rails: bool,
+    pub goal: Option<Goal>,
     /// By when, on the model's clock, every program must be over.
     pub within: Duration,
 }
@@ -77,6 +109,7 @@ impl Scenario {
             about,
             cast,
             warm: false,
+            obstacle: None,
             faults: Vec::new(),
             max_faults: 0,
             max_delays: 0,
@@ -84,12 +117,21 @@ impl Scenario {
             max_detours: None,
             batches: false,
             keeps_rails: false,
+            goal: None,
             within: Duration::ZERO,
         }
     }
 
     pub fn warm(self) -> Scenario {
         Scenario { warm: true, ..self }
+    }
+
+    pub fn behind(self, host: u8, obstacle: Obstacle) -> Scenario {
+        Scenario { obstacle: Some((host, obstacle)), ..self }
+    }
+
+    pub fn is_narrow(&self) -> bool {
+        matches!(self.obstacle, Some((_, Obstacle::Narrow)))
     }
 
     pub fn faults(self, max_faults: u8, faults: &[Fault]) -> Scenario {
@@ -110,6 +152,14 @@ impl Scenario {
 
     pub fn keeps_rails(self) -> Scenario {
         Scenario { keeps_rails: true, ..self }
+    }
+
+    pub fn reaches(self, kind: ErrorKind) -> Scenario {
+        Scenario { goal: Some(Goal::Error(kind)), ..self }
+    }
+
+    pub fn shows(self, sight: fn(&View) -> bool) -> Scenario {
+        Scenario { goal: Some(Goal::Sight(sight)), ..self }
     }
 
     pub fn within_ms(self, ms: u64) -> Scenario {

@@ -4,9 +4,10 @@ use std::fmt::Write;
 
 use wireup_core::Time;
 
+use super::explorer::Explorer;
 use super::process::Table;
 use super::wire::{Arrival, End, Output};
-use super::world::{Action, Explorer, World};
+use super::world::{Action, World};
 
 /// Replays `actions`, and says what each did.
 pub fn tell(model: &Explorer, actions: &[Action]) -> String {
@@ -47,7 +48,10 @@ fn headline(model: &Explorer, world: &World, table: &Table, action: Action) -> S
             let item = world.flying.iter().find(|item| item.0 == end).expect("it was offered");
             format!("{} gets {}", name(item.1), arrival(item))
         }
-        Action::DeliverAll(process) => {
+        Action::Rouse(process) if world.flying.iter().all(|item| item.1 != process) => {
+            format!("{} runs again, and polls", name(process))
+        }
+        Action::DeliverAll(process) | Action::Rouse(process) => {
             let all: Vec<_> = world.flying.iter().filter(|item| item.1 == process).map(arrival).collect();
             format!("{} gets, in one poll, {}", name(process), all.join("; "))
         }
@@ -55,8 +59,12 @@ fn headline(model: &Explorer, world: &World, table: &Table, action: Action) -> S
         Action::Delay(time) => format!("everything is held up until {:?}", time - Time::ZERO),
         Action::Reset(end) => format!("FAULT: {} is reset", link(model, end)),
         Action::Cut(rail) => format!("FAULT: rail {rail} goes silent"),
+        Action::Move(process) => format!("FAULT: {} gets another address on rail 0", name(process)),
         Action::Kill(process) => format!("FAULT: {} is killed", name(process)),
         Action::Freeze(process) => format!("FAULT: {} stops polling", name(process)),
+        Action::PowerOff(process) => format!("FAULT: the host of {} drops off the network", name(process)),
+        Action::Stall(Some(process), span) => format!("FAULT: {} is stopped for {span:?}", name(process)),
+        Action::Stall(None, span) => format!("FAULT: every process is stopped for {span:?}"),
         Action::Finish => "nothing more happens".into(),
     }
 }
@@ -72,51 +80,10 @@ fn thing(table: &Table, arrival: &Arrival) -> String {
         Arrival::Connected => "\"connected\"".into(),
         Arrival::Finished => "\"closed\"".into(),
         Arrival::Reset => "\"reset\"".into(),
+        Arrival::Exited => "\"exited\"".into(),
         Arrival::Refused => "\"refused\"".into(),
         Arrival::Packet(bytes) => table.local(0).process.describe(bytes),
         Arrival::BulkStart(_, len) => format!("the start of a bulk of {len} bytes"),
         Arrival::BulkEnd(_) => "the rest of the bulk".into(),
     }
-}
-
-/// Names a message of the rendezvous or the control links.
-pub fn describe_control(bytes: &[u8]) -> &'static str {
-    let names = ["join", "placed", "attach", "report", "progress", "roster", "fail"];
-    bytes.first().and_then(|kind| names.get(usize::from(*kind).checked_sub(1)?)).unwrap_or(&"news")
-}
-
-/// Names the frames and records of a packet. It is for people only, so it takes no care over bytes that it cannot read.
-pub fn describe_packet(mut bytes: &[u8]) -> String {
-    let mut names = Vec::new();
-    while let Some(&kind) = bytes.first() {
-        let (name, len) = match kind {
-            b'w' => ("hello", bytes.len()),
-            1 => ("welcome", bytes.len()),
-            2 => {
-                let reason = bytes.get(4..).unwrap_or_default().iter().take_while(|byte| !byte.is_ascii_control());
-                return format!("refusal ({})", reason.map(|&byte| char::from(byte)).collect::<String>());
-            }
-            3 => ("confirm", 33),
-            4 => break,
-            5 => ("ping", 9),
-            6 => ("pong", 9),
-            _ => ("pull", 29),
-        };
-        names.push(name);
-        bytes = bytes.get(len..).unwrap_or_default();
-    }
-    bytes = bytes.get(17..).unwrap_or_default();
-    while let Some((&[a, b, c, d, kind], body)) = bytes.split_first_chunk() {
-        names.push(match kind {
-            1 => "message",
-            2 => "offer",
-            3 => "settled",
-            4 => "credit",
-            5 => "blocked",
-            6 => describe_control(body),
-            _ => "close",
-        });
-        bytes = bytes.get(u32::from_le_bytes([a, b, c, d]).max(1) as usize..).unwrap_or_default();
-    }
-    if names.is_empty() { "an acknowledgement".into() } else { names.join("+") }
 }

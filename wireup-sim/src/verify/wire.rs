@@ -2,15 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Nic, Process, Sink, TransportInfo};
+use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, LinkLayer, Nic, Process, Sink, TransportInfo};
 use wireup_core::{Buffer, Error, Payload, Time, Transport};
 
-/// Small, so that a message of 9 KiB is pulled in two pieces.
-const BULK_BYTES: usize = 5 << 10;
+/// Small, so that a message of 33 KiB is pulled in two pieces.
+const BULK_BYTES: usize = 17 << 10;
+/// The first rail of a separate transport for data.
+pub const DATA_RAIL: u8 = 2;
+/// The rail through shared memory.
+pub const MEMORY_RAIL: u8 = 7;
+/// Is set in the serial number of a link from or to an address that has replaced another.
+const RENEWED: u8 = 0x80;
 /// The detail of a link that its other end closed in good order.
 pub const FINISHED: &str = "closed by the other end";
 
@@ -46,6 +53,7 @@ pub enum Arrival {
     Finished,
     Reset,
     Refused,
+    Exited,
     Packet(Payload),
     BulkStart(u64, usize),
     BulkEnd(Payload),
@@ -75,6 +83,34 @@ pub enum Pace {
     Narrow,
 }
 
+/// Whether the processes are neighbours, with shared memory beside one network stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Memory {
+    #[default]
+    Apart,
+    Shared,
+    /// This process's dials of it are refused.
+    BarredTo(u8),
+}
+
+/// What carries nothing any more, although nobody has been told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Outage {
+    pub rail: Option<u8>,
+    pub host: Option<u8>,
+    /// The host whose first address on rail 0 has been replaced. Only that host is told.
+    pub moved: Option<u8>,
+}
+
+impl Outage {
+    /// A process that dials is on the host of its own number.
+    pub fn covers(self, end: End) -> bool {
+        let is_at = |host| host == end.host || host == end.dialler;
+        let is_stale = end.rail == 0 && end.serial & RENEWED == 0 && self.moved.is_some_and(is_at);
+        self.rail == Some(end.rail) || self.host.is_some_and(is_at) || is_stale
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Open {
     spoke: bool,
@@ -88,27 +124,70 @@ struct Open {
 pub struct Wire {
     info: Arc<TransportInfo>,
     process: u8,
+    rails: Range<u8>,
     pace: Pace,
+    memory: Memory,
+    /// Whether the protocol has been told of this host's new address.
+    has_moved: bool,
     dials: BTreeMap<(u8, u8), u8>,
     links: BTreeMap<End, Open>,
     returns: Vec<(End, u64, Buffer)>,
     /// Whether a dial ends in [`Sink::connected`]. A process that would ignore it is spared the step.
     pub reports_connected: bool,
+    /// With no descriptor free, every dial fails and new links wait to be accepted.
+    pub starved: bool,
+    /// Whether a poll of one link alone has brought something.
+    pub was_hot: bool,
     pub now: Time,
+    pub outage: Outage,
+    /// What has reached the host, and has not been reported.
     pub inbox: Vec<(End, Arrival)>,
     pub outputs: Vec<Output>,
 }
 
 impl Wire {
     /// Rail `r` is the subnet `10.0.r.0/24`, and no route joins two rails.
-    pub fn new(process: u8, host: u8, rails: u8, pace: Pace, now: Time) -> Wire {
+    pub fn new(process: u8, host: u8, rails: Range<u8>, pace: Pace, now: Time) -> Wire {
         let nic =
             |rail| Nic::new(format!("r{rail}"), Some((IpAddr::from([10, 0, rail, host + 1]), 24)), vec![host, rail]);
         let place = Process::new(&format!("h{host}"), process.into(), &[host]);
-        let mut info = TransportInfo::new("model", place, (0..rails).map(nic).collect());
+        let mut info = TransportInfo::new("model", place, rails.clone().map(nic).collect());
         info.capabilities.max_bulk_bytes = BULK_BYTES;
-        let (dials, links, returns, inbox, outputs) = Default::default();
-        Wire { info: info.into(), process, pace, dials, links, returns, reports_connected: true, now, inbox, outputs }
+        let (dials, links, returns, starved, was_hot, outage, inbox, outputs) = Default::default();
+        let (info, reports_connected) = (info.into(), true);
+        Wire {
+            info,
+            process,
+            rails,
+            pace,
+            memory: Memory::Apart,
+            has_moved: false,
+            dials,
+            links,
+            returns,
+            reports_connected,
+            starved,
+            was_hot,
+            now,
+            outage,
+            inbox,
+            outputs,
+        }
+    }
+
+    /// Each process keeps the addresses of its own host's number.
+    pub fn with(mut self, memory: Memory) -> Wire {
+        if memory != Memory::Apart {
+            let info = Arc::make_mut(&mut self.info);
+            let nic = Nic::new(format!("r{MEMORY_RAIL}"), None, vec![info.nics[0].locator[0], MEMORY_RAIL]);
+            info.nics.push(nic.with_link_layer(LinkLayer::SharedMemory));
+            info.process.network = 0;
+        }
+        Wire { memory, ..self }
+    }
+
+    pub fn carries(&self, end: End) -> bool {
+        self.rails.contains(&end.rail) || (end.rail == MEMORY_RAIL && self.memory != Memory::Apart)
     }
 
     pub fn note(&mut self, text: impl Into<String>) {
@@ -117,7 +196,7 @@ impl Wire {
 
     /// Whether some open link to `device` has carried a round trip that began at this end.
     pub fn has_round_trip(&self, device: &str) -> bool {
-        self.links.iter().any(|(end, open)| open.answered && self.info.nics[usize::from(end.rail)].name == device)
+        self.links.iter().any(|(end, open)| open.answered && format!("r{}", end.rail) == device)
     }
 
     fn put(&mut self, link: LinkId, arrivals: impl IntoIterator<Item = Arrival>) -> Result<(), Full> {
@@ -142,7 +221,27 @@ impl Wire {
     fn shut(&mut self, end: End, orderly: bool) {
         if let Some(open) = self.links.remove(&end) {
             self.returns.extend(open.lent.map(|(label, buffer)| (end, label, buffer)));
+            self.inbox.retain(|item| item.0 != end);
             self.outputs.push(Output::Shut(end, orderly));
+        }
+    }
+
+    fn can_report(&self, end: End) -> bool {
+        !self.starved || self.links.contains_key(&end)
+    }
+
+    fn poll_ends(&mut self, picked: impl Fn(End) -> bool, sink: &mut dyn Sink) {
+        let holding = self.links.iter().filter(|link| picked(*link.0) && !link.1.held.is_empty());
+        for end in holding.map(|link| *link.0).collect::<Vec<_>>() {
+            self.release(end);
+            sink.writable(end.id());
+        }
+        for (end, label, buffer) in self.returns.extract_if(.., |item| picked(item.0)) {
+            sink.unfilled(end.id(), label, buffer);
+        }
+        while let Some(at) = self.inbox.iter().position(|item| picked(item.0) && self.can_report(item.0)) {
+            let (end, arrival) = self.inbox.remove(at);
+            self.report(end, arrival, sink);
         }
     }
 
@@ -171,10 +270,15 @@ impl Wire {
             Arrival::Finished => (LinkErrorKind::Reset, FINISHED),
             Arrival::Reset => (LinkErrorKind::Reset, "reset"),
             Arrival::Refused => (LinkErrorKind::Refused, "refused"),
+            Arrival::Exited => (LinkErrorKind::Exited, "exited"),
         };
         self.shut(end, false);
         sink.closed(link, LinkError::new(kind, detail));
     }
+}
+
+fn no_descriptor() -> LinkError {
+    LinkError::new(LinkErrorKind::Exhausted, "no descriptor is free")
 }
 
 impl Transport for Wire {
@@ -191,13 +295,26 @@ impl Transport for Wire {
     }
 
     fn dial(&mut self, from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
-        let &[host, rail] = locator else { return Err(LinkError::new(LinkErrorKind::Malformed, "no locator")) };
-        if from.is_some_and(|from| from != usize::from(rail)) {
+        let &[host, rail, ref renewed @ ..] = locator else {
+            return Err(LinkError::new(LinkErrorKind::Malformed, "no locator"));
+        };
+        if self.starved {
+            return Err(no_descriptor());
+        }
+        if rail == MEMORY_RAIL && self.memory == Memory::BarredTo(self.process) {
+            return Err(LinkError::new(LinkErrorKind::Refused, "barred"));
+        }
+        // Only the root is dialled by any route.
+        let is_needless = self.memory == Memory::Shared && rail != MEMORY_RAIL && from.is_some();
+        assert!(!is_needless, "the network is dialled although shared memory works");
+        if from.is_some_and(|from| self.info.nics.get(from).is_none_or(|nic| nic.locator[1] != rail)) {
             return Err(LinkError::new(LinkErrorKind::Unreachable, "no route"));
         }
         let serial = self.dials.entry((host, rail)).or_default();
-        *serial = serial.checked_add(1).expect("no model dials one address 256 times");
-        let end = End { dialler: self.process, host, rail, serial: *serial, accepts: false };
+        *serial += 1;
+        assert!(*serial < RENEWED, "no model dials one address {RENEWED} times");
+        let serial = *serial | if !renewed.is_empty() || (self.has_moved && rail == 0) { RENEWED } else { 0 };
+        let end = End { dialler: self.process, host, rail, serial, accepts: false };
         self.links.insert(end, Open::default());
         self.outputs.push(Output::Dial(end, self.reports_connected));
         Ok(end.id())
@@ -225,21 +342,34 @@ impl Transport for Wire {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) {
-        let holding: Vec<End> = self.links.iter().filter(|link| !link.1.held.is_empty()).map(|link| *link.0).collect();
-        for end in holding {
-            self.release(end);
-            sink.writable(end.id());
-        }
-        for (end, label, buffer) in std::mem::take(&mut self.returns) {
-            sink.unfilled(end.id(), label, buffer);
-        }
-        for (end, arrival) in std::mem::take(&mut self.inbox) {
-            self.report(end, arrival, sink);
+        self.poll_ends(|_| true, sink);
+        if !self.inbox.is_empty() {
+            sink.accept_failed(no_descriptor());
         }
     }
 
+    fn poll_link(&mut self, link: LinkId, sink: &mut dyn Sink) {
+        self.was_hot |= self.inbox.iter().any(|item| item.0.id() == link);
+        self.poll_ends(|end| end.id() == link, sink);
+    }
+
     fn prepare_wait(&mut self) -> Option<Duration> {
-        (!self.returns.is_empty() || self.links.values().any(|open| !open.held.is_empty())).then_some(Duration::ZERO)
+        let holds = self.links.values().any(|open| !open.held.is_empty());
+        let has_news = !self.returns.is_empty() || self.inbox.iter().any(|item| self.can_report(item.0));
+        (holds || has_news).then_some(Duration::ZERO)
+    }
+
+    fn host_answers(&self, link: LinkId) -> Option<bool> {
+        Some(!self.outage.covers(End::of(link)))
+    }
+
+    fn poll_nics(&mut self) -> Option<Vec<Nic>> {
+        let host =
+            self.outage.moved.filter(|&host| host == self.process && self.rails.start == 0 && !self.has_moved)?;
+        self.has_moved = true;
+        let mut nics = self.info.nics.clone();
+        nics[0] = Nic::new("r0", Some((IpAddr::from([10, 0, 0, host + 101]), 24)), vec![host, 0, 1]);
+        Some(nics)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,4 +1,4 @@
-//! Status codes, and the functions that return one.
+//! UCP's functions, which [`load`] finds at run time, and their status codes.
 //!
 //! The bindings make `ucs_status_t` a Rust enum, and a value that is not one of its variants is undefined behaviour.
 //! The library that gets loaded may be newer than the bindings, so no value of that type ever exists here.
@@ -34,7 +34,7 @@ impl Status {
 }
 
 impl fmt::Display for Status {
-    // `ucs_status_string` is in libucs, which `ucx1-sys` does not link, and formats unknown codes in a shared buffer.
+    // `ucs_status_string` is in another library, and formats unknown codes in a shared buffer.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = match self.0 {
             -2 => "out of resources",
@@ -71,34 +71,57 @@ pub fn request(pointer: *mut c_void) -> Result<Option<*mut c_void>, Status> {
     }
 }
 
-/// Declares each function again, returning a [`Status`], and has the compiler hold its arguments against the bindings.
-/// A cast of the bindings' function would not do: the optimiser could still see its declared range of results.
-macro_rules! returning_status {
-    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
-        #[allow(clashing_extern_declarations, improper_ctypes)]
-        unsafe extern "C" {
-            $(pub fn $name($($argument: $type),*) -> Status;)*
+/// Has the compiler hold each signature against the bindings. The functions of the first list return a [`Status`].
+macro_rules! from_libucp {
+    (
+        { $(fn $fallible:ident($($parameter:ident: $kind:ty),*);)* }
+        $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*
+    ) => {
+        wireup_os::load_on_first_use! {
+            "libucp.so.0":
+            $(fn $fallible($($parameter: $kind),*) -> Status;)*
+            $(fn $name($($argument: $type),*) $(-> $result)?;)*
         }
-        $(const _: unsafe extern "C" fn($($type),*) -> sys::ucs_status_t = sys::$name;)*
+        $(const _: unsafe extern "C" fn($($kind),*) -> sys::ucs_status_t = sys::$fallible;)*
+        $(const _: unsafe extern "C" fn($($type),*) $(-> $result)? = sys::$name;)*
     };
 }
 
-returning_status! {
-    fn ucp_config_read(prefix: *const c_char, file: *const c_char, config: *mut *mut sys::ucp_config_t);
-    fn ucp_config_modify(config: *mut sys::ucp_config_t, name: *const c_char, value: *const c_char);
-    fn ucp_init_version(major: c_uint, minor: c_uint, params: *const sys::ucp_params_t,
-        config: *const sys::ucp_config_t, context: *mut sys::ucp_context_h);
-    fn ucp_worker_create(context: sys::ucp_context_h, params: *const sys::ucp_worker_params_t,
-        worker: *mut sys::ucp_worker_h);
-    fn ucp_worker_query(worker: sys::ucp_worker_h, attributes: *mut sys::ucp_worker_attr_t);
-    fn ucp_worker_get_efd(worker: sys::ucp_worker_h, descriptor: *mut c_int);
-    fn ucp_worker_arm(worker: sys::ucp_worker_h);
-    fn ucp_worker_set_am_recv_handler(worker: sys::ucp_worker_h, params: *const sys::ucp_am_handler_param_t);
-    fn ucp_ep_create(worker: sys::ucp_worker_h, params: *const sys::ucp_ep_params_t, endpoint: *mut sys::ucp_ep_h);
-    fn ucp_listener_create(worker: sys::ucp_worker_h, params: *const sys::ucp_listener_params_t,
-        listener: *mut sys::ucp_listener_h);
-    fn ucp_listener_reject(listener: sys::ucp_listener_h, request: sys::ucp_conn_request_h);
-    fn ucp_conn_request_query(request: sys::ucp_conn_request_h, attributes: *mut sys::ucp_conn_request_attr_t);
+from_libucp! {
+    {
+        fn ucp_config_read(prefix: *const c_char, file: *const c_char, config: *mut *mut sys::ucp_config_t);
+        fn ucp_config_modify(config: *mut sys::ucp_config_t, name: *const c_char, value: *const c_char);
+        fn ucp_init_version(major: c_uint, minor: c_uint, params: *const sys::ucp_params_t,
+            config: *const sys::ucp_config_t, context: *mut sys::ucp_context_h);
+        fn ucp_worker_create(context: sys::ucp_context_h, params: *const sys::ucp_worker_params_t,
+            worker: *mut sys::ucp_worker_h);
+        fn ucp_worker_query(worker: sys::ucp_worker_h, attributes: *mut sys::ucp_worker_attr_t);
+        fn ucp_worker_get_efd(worker: sys::ucp_worker_h, descriptor: *mut c_int);
+        fn ucp_worker_arm(worker: sys::ucp_worker_h);
+        fn ucp_worker_set_am_recv_handler(worker: sys::ucp_worker_h, params: *const sys::ucp_am_handler_param_t);
+        fn ucp_ep_create(worker: sys::ucp_worker_h, params: *const sys::ucp_ep_params_t, endpoint: *mut sys::ucp_ep_h);
+        fn ucp_listener_create(worker: sys::ucp_worker_h, params: *const sys::ucp_listener_params_t,
+            listener: *mut sys::ucp_listener_h);
+        fn ucp_listener_reject(listener: sys::ucp_listener_h, request: sys::ucp_conn_request_h);
+        fn ucp_conn_request_query(request: sys::ucp_conn_request_h, attributes: *mut sys::ucp_conn_request_attr_t);
+    }
+    fn ucp_am_data_release(worker: sys::ucp_worker_h, data: *mut c_void);
+    fn ucp_am_recv_data_nbx(worker: sys::ucp_worker_h, data_desc: *mut c_void, buffer: *mut c_void, count: sys::size_t,
+        param: *const sys::ucp_request_param_t) -> sys::ucs_status_ptr_t;
+    fn ucp_am_send_nbx(ep: sys::ucp_ep_h, id: c_uint, header: *const c_void, header_length: sys::size_t,
+        buffer: *const c_void, count: sys::size_t, param: *const sys::ucp_request_param_t) -> sys::ucs_status_ptr_t;
+    fn ucp_cleanup(context_p: sys::ucp_context_h);
+    fn ucp_config_release(config: *mut sys::ucp_config_t);
+    fn ucp_context_print_info(context: sys::ucp_context_h, stream: *mut sys::FILE);
+    fn ucp_ep_close_nbx(ep: sys::ucp_ep_h, param: *const sys::ucp_request_param_t) -> sys::ucs_status_ptr_t;
+    fn ucp_ep_flush_nbx(ep: sys::ucp_ep_h, param: *const sys::ucp_request_param_t) -> sys::ucs_status_ptr_t;
+    fn ucp_ep_print_info(ep: sys::ucp_ep_h, stream: *mut sys::FILE);
+    fn ucp_get_version(major_version: *mut c_uint, minor_version: *mut c_uint, release_number: *mut c_uint);
+    fn ucp_listener_destroy(listener: sys::ucp_listener_h);
+    fn ucp_request_free(request: *mut c_void);
+    fn ucp_worker_destroy(worker: sys::ucp_worker_h);
+    fn ucp_worker_progress(worker: sys::ucp_worker_h) -> c_uint;
+    fn ucp_worker_release_address(worker: sys::ucp_worker_h, address: *mut sys::ucp_address_t);
 }
 
 #[cfg(test)]

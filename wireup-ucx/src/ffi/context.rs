@@ -9,11 +9,11 @@ use super::sys;
 /// The oldest API that has all that is used here.
 const API_VERSION: (u32, u32) = (1, 12);
 
-/// The version of the library that is loaded.
+/// The version of the library. Like all else here, it needs [`calls::load`] to have succeeded.
 pub fn version() -> (u32, u32, u32) {
     let (mut major, mut minor, mut release) = (0, 0, 0);
     // SAFETY: it only writes the three numbers.
-    unsafe { sys::ucp_get_version(&mut major, &mut minor, &mut release) };
+    unsafe { calls::ucp_get_version(&mut major, &mut minor, &mut release) };
     (major, minor, release)
 }
 
@@ -55,14 +55,14 @@ impl Context {
     /// UCX's own description of the context, the only place where it lists the transports that it has opened.
     pub fn describe(&self) -> String {
         // SAFETY: the context and the stream are live.
-        printed(|stream| unsafe { sys::ucp_context_print_info(self.0, stream.cast()) })
+        printed(|stream| unsafe { calls::ucp_context_print_info(self.0, stream.cast()) })
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: a worker owns its context, and has been destroyed by now.
-        unsafe { sys::ucp_cleanup(self.0) }
+        unsafe { calls::ucp_cleanup(self.0) }
     }
 }
 
@@ -81,7 +81,7 @@ impl Config {
 impl Drop for Config {
     fn drop(&mut self) {
         // SAFETY: it came from `ucp_config_read`, and is released once.
-        unsafe { sys::ucp_config_release(self.0) }
+        unsafe { calls::ucp_config_release(self.0) }
     }
 }
 

@@ -9,9 +9,11 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::slice;
 
-use super::calls::Status;
+use super::calls::{self, Status};
 use super::sys;
-use super::worker::EndpointId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EndpointId(pub(super) u64);
 
 /// The longest header, and the longest message that is copied in. Both are over what a peer sends.
 const MAX_HEADER_BYTES: usize = 64;
@@ -130,7 +132,7 @@ pub(super) unsafe extern "C" fn on_sent(request: *mut c_void, status: Status, to
     unsafe {
         let to = &*to.cast::<Return>();
         (*to.shared).inbox.events.push(Event::Completed { operation: to.index, status });
-        sys::ucp_request_free(request);
+        calls::ucp_request_free(request);
     }
 }
 

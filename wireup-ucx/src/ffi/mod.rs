@@ -1,4 +1,5 @@
-//! A safe face on the part of UCP that the transport uses. All of the crate's `unsafe` is in here.
+//! A safe face on the part of UCP that the transport uses. All of the crate's `unsafe` is in here, but for
+//! the one call of [`Worker::connect_worker`], which rests on trust in a peer.
 
 #![allow(unsafe_code)]
 
@@ -8,13 +9,13 @@ mod inbox;
 mod worker;
 
 #[cfg(feature = "system")]
-#[allow(clashing_extern_declarations, dead_code, non_camel_case_types, non_upper_case_globals, clippy::all)]
+#[allow(dead_code, non_camel_case_types, non_upper_case_globals, clippy::all)]
 #[path = "bindings.rs"]
 mod sys;
 #[cfg(not(feature = "system"))]
 use ucx1_sys as sys;
 
-pub use calls::Status;
+pub use calls::{Status, load};
 pub use context::{Context, InitError, version};
-pub use inbox::{ConnRequest, Event, Inbox, Rendezvous};
-pub use worker::{Done, EndpointId, Protocol, Ticket, Worker};
+pub use inbox::{ConnRequest, EndpointId, Event, Inbox, Rendezvous};
+pub use worker::{Done, Protocol, Ticket, Worker};

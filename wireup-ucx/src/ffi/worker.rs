@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use std::{ptr, slice, thread};
 
 use socket2::{SockAddr, SockAddrStorage};
+use wireup_os::fork::Origin;
 
 pub use self::operations::{Done, Protocol, Ticket};
 use self::operations::{Held, Operation};
 use super::calls::{self, Status};
 use super::context::{Context, printed};
-use super::inbox::{self, ConnRequest, Event, Inbox, Return, Shared};
+use super::inbox::{self, ConnRequest, EndpointId, Event, Inbox, Return, Shared};
 use super::sys;
 use crate::table::Table;
 
@@ -24,9 +25,6 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 const SETTLE_ROUNDS: usize = 64;
 /// How many closed endpoints may wait to finish connecting. Further ones are closed at once.
 const MAX_ABANDONED: usize = 65_536;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct EndpointId(u64);
 
 pub struct Worker {
     handle: sys::ucp_worker_h,
@@ -41,7 +39,7 @@ pub struct Worker {
     pub closes_late: bool,
     /// Endpoints that will be closed when their last flush ends.
     abandoned: BTreeSet<EndpointId>,
-    pid: u32,
+    owner: Origin,
     context: ManuallyDrop<Context>,
 }
 
@@ -85,7 +83,7 @@ impl Worker {
             idle: Vec::new(),
             closes_late: false,
             abandoned: BTreeSet::new(),
-            pid: std::process::id(),
+            owner: Origin::here(),
             context: ManuallyDrop::new(context),
         };
 
@@ -111,7 +109,7 @@ impl Worker {
 
     /// Whether this is the copy in a forked child, which must leave the parent's connections alone.
     pub fn is_forked(&self) -> bool {
-        self.pid != std::process::id()
+        self.owner.is_another_process()
     }
 
     /// The worker's address, with or without its shared-memory transports.
@@ -127,7 +125,7 @@ impl Worker {
         unsafe {
             calls::ucp_worker_query(self.handle, &mut attributes).result()?;
             let address = slice::from_raw_parts(attributes.address.cast(), attributes.address_length as _).to_vec();
-            sys::ucp_worker_release_address(self.handle, attributes.address);
+            calls::ucp_worker_release_address(self.handle, attributes.address);
             Ok(address)
         }
     }
@@ -141,7 +139,7 @@ impl Worker {
     #[inline]
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker is live, and this is not inside a callback.
-        unsafe { sys::ucp_worker_progress(self.handle) != 0 }
+        unsafe { calls::ucp_worker_progress(self.handle) != 0 }
     }
 
     /// True if the descriptor will now report the next event.
@@ -173,9 +171,12 @@ impl Worker {
         self.idle.len() < self.operations.len()
     }
 
-    /// An endpoint to the worker at `address`. UCX takes no length and checks nothing, so the address must be known to
-    /// have come whole from a worker. `side` takes one only from those who hold the locator, and they are trusted.
-    pub fn connect_worker(&mut self, address: &[u8]) -> Result<EndpointId, Status> {
+    /// An endpoint to the worker at `address`.
+    ///
+    /// # Safety
+    /// `address` is the whole of what [`address`](Worker::address) gave some worker. UCX takes no length, checks
+    /// nothing, and has no call that would.
+    pub unsafe fn connect_worker(&mut self, address: &[u8]) -> Result<EndpointId, Status> {
         let mut params = blank!(ucp_ep_params_t);
         params.field_mask = sys::ucp_ep_params_field::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS.0.into();
         params.address = address.as_ptr().cast();
@@ -262,7 +263,7 @@ impl Worker {
         let index = self.begin();
         let params = self.send_params(index, sys::ucp_ep_close_flags_t::UCP_EP_CLOSE_FLAG_FORCE.0);
         // SAFETY: the endpoint was open, and has just been forgotten.
-        let started = calls::request(unsafe { sys::ucp_ep_close_nbx(handle, &params) });
+        let started = calls::request(unsafe { calls::ucp_ep_close_nbx(handle, &params) });
         if !matches!(started, Ok(Some(_))) {
             self.finish(index, Status::OK);
         }
@@ -275,7 +276,7 @@ impl Worker {
     pub fn describe(&self, endpoint: EndpointId) -> Option<String> {
         let handle = *self.endpoints.get(endpoint.0)?;
         // SAFETY: the endpoint and the stream are open.
-        Some(printed(|stream| unsafe { sys::ucp_ep_print_info(handle, stream.cast()) }))
+        Some(printed(|stream| unsafe { calls::ucp_ep_print_info(handle, stream.cast()) }))
     }
 
     pub fn listen(&mut self, address: SocketAddr) -> Result<(), Status> {
@@ -304,7 +305,7 @@ impl Worker {
         for (handle, to) in self.listeners.drain(..) {
             // SAFETY: each is destroyed once, and after that nothing points to its `Return`.
             unsafe {
-                sys::ucp_listener_destroy(handle);
+                calls::ucp_listener_destroy(handle);
                 drop(Box::from_raw(to));
             }
         }
@@ -361,7 +362,7 @@ impl Drop for Worker {
         // SAFETY: with the worker gone nothing points to the boxes, or to what the operations hold, and the context is
         // not used again.
         unsafe {
-            sys::ucp_worker_destroy(self.handle);
+            calls::ucp_worker_destroy(self.handle);
             ManuallyDrop::drop(&mut self.context);
             drop(Box::from_raw(self.shared));
             self.operations.iter().for_each(|operation| drop(Box::from_raw(operation.to)));

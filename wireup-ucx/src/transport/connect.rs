@@ -4,22 +4,21 @@
 //! manager does the like. Either way the dialler then sends `Open` through UCX and the listener answers it, and only
 //! that is reported. A flush would not do: it succeeds against a stopped peer.
 
-use std::io::ErrorKind;
 use std::mem;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use mio::net::TcpStream;
-use mio::{Interest, Token};
+use mio::Token;
 use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
+use wireup_os::side::Dials;
 
 use super::link::{Dial, Link, Stage};
 use super::{Timer, UcxTransport};
 use crate::ffi::{ConnRequest, EndpointId, Protocol, Status, Ticket};
 use crate::frame::Head;
-use crate::locator::Locator;
-use crate::side::{self, Channel, Offer, WorkerAddress};
-use crate::{Addressing, routes, table};
+use crate::locator::{Addressing, Locator};
+use crate::side::{Channel, Offer, WorkerAddress};
+use crate::{routes, table};
 
 /// Accepted links that have not shown the proof. One more displaces the oldest.
 const MAX_STRANGERS: usize = 64;
@@ -28,13 +27,10 @@ const MAX_REQUESTS: usize = 4096;
 const ACCEPTS_PER_POLL: usize = 32;
 /// How long an accepted link may stay unknown to the protocol, which cannot end it.
 const ACCEPT_LIMIT: Duration = Duration::from_secs(60);
-/// How long to leave the listeners alone after running out of descriptors.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// How long a refusal at one of a peer's addresses waits for the others, which may never answer.
 const REFUSAL_GRACE: Duration = Duration::from_millis(300);
 /// How often one address of a UCP listener may reset a dial.
 const MAX_RESETS: u32 = 8;
-const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 impl UcxTransport {
     pub(super) fn start_dial(&mut self, locator: &[u8]) -> Result<u64, LinkError> {
@@ -56,7 +52,7 @@ impl UcxTransport {
             proofs: locator.proofs,
             worker: (locator.addressing == Addressing::WorkerAddress).then(|| locator.worker()),
             untried: candidates.into_iter().map(|ip| SocketAddr::new(ip, locator.port)).collect(),
-            racing: Vec::new(),
+            racing: Dials::default(),
             resets: 0,
             error: None,
         };
@@ -78,13 +74,8 @@ impl UcxTransport {
             };
         }
         for address in mem::take(&mut dial.untried) {
-            let stream = TcpStream::connect(address).and_then(|mut stream| {
-                self.poller.registry().register(&mut stream, Token(key as usize), BOTH_WAYS)?;
-                Ok(stream)
-            });
-            match stream {
-                Ok(stream) => dial.racing.push((address, stream)),
-                Err(error) => dial.note(side::link_error(&error)),
+            if let Err(error) = dial.racing.start(address, self.poller.registry(), Token(key as usize)) {
+                dial.note(error);
             }
         }
         if dial.racing.is_empty() {
@@ -187,15 +178,9 @@ impl UcxTransport {
             return;
         };
         let Some(worker) = dial.worker else { return };
-        let mut winner = None;
-        for (address, stream) in mem::take(&mut dial.racing) {
-            match stream.take_error().unwrap_or_else(Some) {
-                Some(error) => dial.note(side::link_error(&error)),
-                None if winner.is_none() && stream.peer_addr().is_ok() => winner = Some(stream),
-                None => dial.racing.push((address, stream)),
-            }
-        }
-        let Some(stream) = winner else {
+        let (winner, failed) = dial.racing.poll();
+        failed.into_iter().for_each(|(_, error)| dial.note(error));
+        let Some(socket) = winner else {
             if dial.racing.is_empty() {
                 self.try_addresses(key);
             } else if dial.is_refused() && deadline.is_none() {
@@ -203,10 +188,10 @@ impl UcxTransport {
             }
             return;
         };
-        dial.untried = dial.racing.drain(..).map(|(address, _)| address).collect();
+        dial.untried = dial.racing.abandon();
         let offer = offer(&self.locator, &self.address, *local, key, self.routes.generation(worker));
         let offer = Offer { proof: dial.proofs.dialler, ..offer };
-        let sent = channel.insert(Channel::new(stream)).send(&offer);
+        let sent = channel.insert(Channel::new(socket)).send(&offer);
         self.set_deadline(key, None);
         match sent {
             Ok(()) => self.on_socket(key),
@@ -320,7 +305,12 @@ impl UcxTransport {
     pub(super) fn can_accept(&self) -> bool {
         // A request at a UCP listener costs an endpoint and shows its proof late, so these wait for room.
         let request = !self.requests.is_empty() && self.strangers.len() < MAX_STRANGERS;
-        self.accepting && (self.backlog || request) && self.links.len() < table::MAX_ENTRIES - ACCEPTS_PER_POLL * 64
+        (self.listeners.is_due() || request) && self.has_room()
+    }
+
+    /// Whether the protocol and the table of links allow for more.
+    pub(super) fn has_room(&self) -> bool {
+        self.accepting && self.links.len() < table::MAX_ENTRIES - ACCEPTS_PER_POLL * 64
     }
 
     pub(super) fn accept(&mut self, sink: &mut dyn Sink) {
@@ -336,37 +326,19 @@ impl UcxTransport {
                 Err(status) => tracing::debug!(%status, from, "could not accept a UCX endpoint"),
             }
         }
-        if !mem::take(&mut self.backlog) {
-            return;
-        }
-        for index in 0..self.listeners.len() {
-            match self.accept_from(index) {
-                Ok(more) => self.backlog |= more,
-                Err(error) => {
-                    sink.accept_failed(side::link_error(&error));
-                    self.timers.insert((Instant::now() + ACCEPT_PAUSE, Timer::Accept));
-                }
-            }
-        }
-    }
-
-    /// True if more may be waiting.
-    fn accept_from(&mut self, listener: usize) -> std::io::Result<bool> {
         for _ in 0..ACCEPTS_PER_POLL {
-            let (mut stream, from) = match self.listeners[listener].accept() {
-                Ok(accepted) => accepted,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::ConnectionAborted) => continue,
-                Err(error) => return Err(error),
-            };
-            self.poller.registry().register(&mut stream, Token(self.links.next_key() as usize), BOTH_WAYS)?;
-            let key = self.admit(from.to_string(), Some(Channel::new(stream)));
+            let (socket, from) =
+                match self.listeners.accept(self.poller.registry(), Token(self.links.next_key() as usize)) {
+                    Ok(Some(accepted)) => accepted,
+                    Ok(None) => return,
+                    Err(error) => return sink.accept_failed(error),
+                };
+            let key = self.admit(from.to_string(), Some(Channel::new(socket)));
             self.on_socket(key);
             if self.strangers.len() > MAX_STRANGERS {
                 self.remove(self.strangers[0]);
             }
         }
-        Ok(true)
     }
 
     fn admit(&mut self, from: String, channel: Option<Channel>) -> u64 {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use wireup_core::internal::Deaf;
 use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
 use wireup_core::{Buffer, Transport};
+use wireup_os::side::Listeners;
 
 use super::link::{Link, Stage};
 use super::{Timer, UcxTransport};
@@ -171,7 +172,6 @@ impl UcxTransport {
                     _ => self.close_endpoint(endpoint),
                 },
                 Timer::Idle(endpoint) => self.close_endpoint(endpoint),
-                Timer::Accept => self.backlog = true,
             }
         }
     }
@@ -192,7 +192,7 @@ impl Drop for UcxTransport {
         if self.worker.is_forked() {
             return;
         }
-        self.listeners.clear();
+        self.listeners = Listeners::default();
         self.accepting = false;
         let start = Instant::now();
         while let Some(left) = self.linger().checked_sub(start.elapsed()).filter(|left| !left.is_zero()) {

@@ -1,11 +1,11 @@
 //! One link's state.
 
-use std::net::{Shutdown, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Instant;
 
-use mio::net::TcpStream;
 use wireup_core::Buffer;
 use wireup_core::transport::LinkError;
+use wireup_os::side::Dials;
 
 use crate::ffi::EndpointId;
 use crate::frame::Position;
@@ -31,7 +31,7 @@ pub struct Dial {
     /// The addresses that have not failed, best first.
     pub untried: Vec<SocketAddr>,
     /// Side channels that are connecting. The first to succeed carries the offer.
-    pub racing: Vec<(SocketAddr, TcpStream)>,
+    pub racing: Dials,
     /// How often a UCP listener at the first of `untried` has reset this dial.
     pub resets: u32,
     /// The most telling failure so far.
@@ -101,8 +101,7 @@ impl Link {
     /// Ends the side channel, even if a forked child has a copy of it.
     pub fn hang_up(&self) {
         if let Some(channel) = &self.channel {
-            // It only fails if the connection has ended already.
-            let _ = channel.stream.shutdown(Shutdown::Write);
+            channel.socket.hang_up();
         }
     }
 

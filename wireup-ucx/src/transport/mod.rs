@@ -12,20 +12,21 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
-use mio::net::TcpListener;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use wireup_core::transport::{Full, LinkError, LinkId, Sink, TransportInfo};
 use wireup_core::{Buffer, Error, Payload, Time, Transport};
+use wireup_os::side::Listeners;
 
 use self::link::{Link, Stage};
 use crate::ffi::{ConnRequest, EndpointId, Inbox, Worker};
 use crate::host::Host;
+use crate::library::version;
 use crate::locator::Locator;
+use crate::resources;
 use crate::routes::Routes;
 use crate::side::WorkerAddress;
 use crate::table::Table;
-use crate::{UcxBuilder, builder, resources};
 
 /// Any other token is a link's key, which is never this small.
 const WORKER: Token = Token(0);
@@ -44,7 +45,6 @@ enum Timer {
     /// An endpoint without links is closed if it is still busy, or else at `Idle`.
     Settle(EndpointId),
     Idle(EndpointId),
-    Accept,
 }
 
 /// UCP active messages as a [`Transport`].
@@ -62,10 +62,8 @@ pub struct UcxTransport {
     timers: BTreeSet<(Instant, Timer)>,
     poller: Poll,
     events: Events,
-    listeners: Vec<TcpListener>,
+    listeners: Listeners,
     accepting: bool,
-    /// Whether the listeners may have someone waiting.
-    backlog: bool,
     requests: VecDeque<ConnRequest>,
     /// Accepted links that have not shown the proof yet, oldest first.
     strangers: VecDeque<u64>,
@@ -76,19 +74,16 @@ pub struct UcxTransport {
     restless: u32,
     /// Whether a process of this host can reach into this one's memory.
     pub(crate) has_cma: bool,
+    /// Whether one of the transports has no events, so that every sleep has to be a nap.
+    pub(crate) is_polled: bool,
     worker: Worker,
 }
 
 impl UcxTransport {
-    /// Starts from the default settings.
-    pub fn builder() -> UcxBuilder {
-        UcxBuilder::default()
-    }
-
     pub(crate) fn new(
         worker: Worker,
         address: WorkerAddress,
-        mut listeners: Vec<TcpListener>,
+        mut listeners: Listeners,
         locator: Locator,
         host: Host,
         info: TransportInfo,
@@ -96,9 +91,7 @@ impl UcxTransport {
     ) -> io::Result<UcxTransport> {
         let poller = Poll::new()?;
         poller.registry().register(&mut SourceFd(&worker.descriptor().as_raw_fd()), WORKER, Interest::READABLE)?;
-        for listener in &mut listeners {
-            poller.registry().register(listener, LISTENERS, Interest::READABLE)?;
-        }
+        listeners.register(poller.registry(), LISTENERS)?;
         Ok(UcxTransport {
             info,
             origin: Instant::now(),
@@ -112,13 +105,13 @@ impl UcxTransport {
             events: Events::with_capacity(256),
             listeners,
             accepting: true,
-            backlog: false,
             requests: VecDeque::new(),
             strangers: VecDeque::new(),
             unfilled: Vec::new(),
             inbox: Inbox::default(),
             restless: 0,
             has_cma: false,
+            is_polled: false,
             worker,
         })
     }
@@ -138,7 +131,7 @@ impl UcxTransport {
             let tokens = self.events.iter().map(|event| event.token());
             for token in tokens.filter(|&token| token != WORKER).collect::<Vec<_>>() {
                 match token {
-                    LISTENERS => self.backlog = true,
+                    LISTENERS => self.listeners.notify(),
                     Token(key) => self.on_socket(key as u64),
                 }
             }
@@ -159,9 +152,7 @@ impl Transport for UcxTransport {
     }
 
     fn entropy(&mut self) -> Result<[u8; 32], Error> {
-        let mut bytes = [0; 32];
-        getrandom::fill(&mut bytes).map_err(builder::no_randomness)?;
-        Ok(bytes)
+        wireup_os::random::bytes()
     }
 
     fn dial(&mut self, _from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
@@ -234,7 +225,16 @@ impl Transport for UcxTransport {
     fn link_detail(&self, link: LinkId) -> Option<String> {
         let link = self.links.get(link.0).filter(|link| link.is_up())?;
         let description = self.worker.describe(link.endpoint?)?;
-        Some(format!("UCX {}: {}", crate::version(), resources::lanes(&description).join(", ")))
+        Some(format!("UCX {}: {}", version(), resources::lanes(&description).join(", ")))
+    }
+
+    /// Known only of a dial that waits for the peer's offer, since the side channel carries nothing after that.
+    fn host_answers(&self, link: LinkId) -> Option<bool> {
+        match self.links.get(link.0).filter(|link| link.endpoint.is_none())? {
+            Link { stage: Stage::Dialling(_), channel: Some(channel), .. } => channel.socket.host_answers(),
+            Link { stage: Stage::Dialling(dial), .. } => dial.racing.host_answers(),
+            _ => None,
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Sleeping on the worker's descriptor, and not spinning when UCX will not allow that.
 //!
 //! Under back-pressure UCX has no event for "there is room again": shared memory refuses to arm, and `tcp` leaves the
-//! descriptor readable. Then the caller is told to nap, for longer each time that nothing has moved.
+//! descriptor readable. Then the caller is told to nap, for longer each time that nothing has moved. The same
+//! goes for a transport that has no events at all.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -26,7 +27,8 @@ impl UcxTransport {
             return Some(Duration::ZERO);
         }
         let timer = self.timers.first().map(|(due, _)| due.saturating_duration_since(Instant::now()));
-        if self.worker.arm() && !self.is_stirring() {
+        let timer = timer.into_iter().chain(self.listeners.due_in().filter(|_| self.has_room())).min();
+        if self.worker.arm() && !self.is_polled && !self.is_stirring() {
             self.restless = 0;
             return timer;
         }
@@ -56,4 +58,28 @@ impl UcxTransport {
 fn is_readable(descriptor: BorrowedFd<'_>, timeout: Option<Duration>) -> bool {
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     rustix::event::poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], timeout.as_ref()) != Ok(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use wireup_core::internal::Deaf;
+    use wireup_core::{InterfaceFilter, Transport};
+
+    use super::*;
+
+    #[test]
+    fn a_transport_without_events_is_never_slept_through() {
+        let builder = UcxTransport::builder().interfaces(InterfaceFilter::loopback()).option("TLS", "tcp");
+        let mut transport = builder.build().unwrap();
+        let longest_sleep = |transport: &mut UcxTransport| {
+            let sleeps = (0..100).map(|_| {
+                transport.poll(&mut Deaf);
+                transport.prepare_wait().unwrap_or(Duration::MAX)
+            });
+            sleeps.max()
+        };
+        assert_eq!(longest_sleep(&mut transport), Some(Duration::MAX));
+        transport.is_polled = true;
+        assert_eq!(longest_sleep(&mut transport), Some(LONGEST_NAP));
+    }
 }

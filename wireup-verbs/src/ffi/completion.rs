@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use ibverbs_sys as sys;
 
-use super::{Device, check, created, provided, set_nonblocking};
+use super::{Device, calls, check, created, provided, set_nonblocking};
 
 /// How many completions one call takes from the device.
 const BATCH: usize = 32;
@@ -26,7 +26,7 @@ unsafe impl Sync for Channel {}
 impl Channel {
     pub(crate) fn new(device: &Arc<Device>) -> io::Result<Arc<Channel>> {
         // SAFETY: the context is live, and the channel keeps it so.
-        let raw = created(unsafe { sys::ibv_create_comp_channel(device.context.as_ptr()) })?;
+        let raw = created(unsafe { calls::ibv_create_comp_channel(device.context.as_ptr()) })?;
         let channel = Channel { raw, device: device.clone() };
         set_nonblocking(channel.descriptor())?;
         Ok(Arc::new(channel))
@@ -42,8 +42,8 @@ impl Channel {
         let (mut queue, mut index) = (null_mut(), null_mut());
         // SAFETY: the queue that an event names cannot be destroyed until the event is acknowledged.
         unsafe {
-            check(sys::ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut index)).ok()?;
-            sys::ibv_ack_cq_events(queue, 1);
+            check(calls::ibv_get_cq_event(self.raw.as_ptr(), &mut queue, &mut index)).ok()?;
+            calls::ibv_ack_cq_events(queue, 1);
         }
         Some(index.addr())
     }
@@ -53,7 +53,7 @@ impl Drop for Channel {
     fn drop(&mut self) {
         if !self.device.is_inherited() {
             // SAFETY: every queue on the channel holds an `Arc` of it, so none is left.
-            unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+            unsafe { calls::ibv_destroy_comp_channel(self.raw.as_ptr()) };
         }
     }
 }
@@ -74,7 +74,7 @@ impl CompletionQueue {
         let entries = entries.try_into().map_err(io::Error::other)?;
         let (context, index) = (channel.device.context.as_ptr(), std::ptr::without_provenance_mut(index));
         // SAFETY: context and channel are live, and the queue keeps them so. `index` is never dereferenced.
-        let raw = created(unsafe { sys::ibv_create_cq(context, entries, index, channel.raw.as_ptr(), 0) })?;
+        let raw = created(unsafe { calls::ibv_create_cq(context, entries, index, channel.raw.as_ptr(), 0) })?;
         Ok(Arc::new(CompletionQueue { raw, channel: channel.clone() }))
     }
 
@@ -108,7 +108,7 @@ impl Drop for CompletionQueue {
     fn drop(&mut self) {
         if !self.device().is_inherited() {
             // SAFETY: every queue pair on the queue holds an `Arc` of it, and events are acknowledged as they are read.
-            unsafe { sys::ibv_destroy_cq(self.raw.as_ptr()) };
+            unsafe { calls::ibv_destroy_cq(self.raw.as_ptr()) };
         }
     }
 }
@@ -176,7 +176,7 @@ impl Completion {
                 window_refused: status == sys::ibv_wc_status::IBV_WC_MW_BIND_ERR,
                 text: format!(
                     "{}, status {status}, vendor error {:#x}",
-                    CStr::from_ptr(sys::ibv_wc_status_str(status)).to_string_lossy(),
+                    CStr::from_ptr(calls::ibv_wc_status_str(status)).to_string_lossy(),
                     (*self.0.as_ptr()).vendor_error
                 ),
             })

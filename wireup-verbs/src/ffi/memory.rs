@@ -9,7 +9,7 @@ use ibverbs_sys::{self as sys, ibv_access_flags as access};
 use wireup_core::{Buffer, Payload};
 
 use super::completion::Invalidated;
-use super::{Device, check, created, provided};
+use super::{Device, calls, check, created, provided};
 use crate::locked::Charge;
 
 /// The size of a slot, and so of the largest packet.
@@ -31,9 +31,12 @@ unsafe impl Sync for Region {}
 
 impl Region {
     fn new(device: &Arc<Device>, start: *const u8, len: usize, rights: access, charge: Charge) -> io::Result<Region> {
+        // libibverbs drops this flag where the kernel does not know it, and a driver where its device does not.
+        let rights = if device.relaxes_ordering { rights | access::IBV_ACCESS_RELAXED_ORDERING } else { rights };
+        let (start, address) = (start.cast_mut().cast(), start.addr() as u64);
         // SAFETY: the kernel checks the range and pins its pages. Nothing is read or written until a key is used.
         unsafe {
-            let raw = created(sys::ibv_reg_mr(device.domain, start.cast_mut().cast(), len, rights.0 as libc::c_int))?;
+            let raw = created(calls::ibv_reg_mr_iova2(device.domain, start, len, address, rights.0))?;
             Ok(Region { raw: raw.as_ptr(), local_key: raw.as_ref().lkey, device: device.clone(), _charge: charge })
         }
     }
@@ -42,7 +45,7 @@ impl Region {
     fn deregister(&mut self) -> bool {
         let raw = std::mem::take(&mut self.raw);
         // SAFETY: the pointer was live, and has been forgotten.
-        raw.is_null() || self.device.is_inherited() || check(unsafe { sys::ibv_dereg_mr(raw) }).is_ok()
+        raw.is_null() || self.device.is_inherited() || check(unsafe { calls::ibv_dereg_mr(raw) }).is_ok()
     }
 }
 
@@ -68,11 +71,11 @@ impl Slot {
     }
 }
 
-/// The registrations of memory that has been given to the application, one for each port. No peer has a key to it.
+/// The registrations of memory that the application has, one for each port. No peer has a key to it.
 pub(crate) struct Allocation {
     regions: Vec<Arc<Region>>,
     addresses: Range<usize>,
-    /// One byte past the end. While it is held the memory is neither freed nor moved, so an address identifies it.
+    /// The caller's own memory, or else one byte past the end. While it is held the memory is neither freed nor moved, so an address identifies it.
     anchor: Bytes,
 }
 
@@ -80,13 +83,18 @@ impl Allocation {
     pub(crate) fn new(devices: Vec<(&Arc<Device>, Charge)>, len: usize) -> io::Result<(Allocation, Buffer)> {
         let mut memory = BytesMut::from(Buffer::try_zeroed(len + 1).map_err(io::Error::other)?);
         let anchor = memory.split_off(len).freeze();
+        Ok((Allocation::of(devices, &memory, anchor)?, memory.into()))
+    }
+
+    /// Registers `memory`, which `anchor` keeps in place.
+    pub(crate) fn of(devices: Vec<(&Arc<Device>, Charge)>, memory: &[u8], anchor: Bytes) -> io::Result<Allocation> {
+        let (start, len) = (memory.as_ptr(), memory.len());
         let register = |(device, charge): (&Arc<Device>, Charge)| {
             let windows = if device.has_windows { access::IBV_ACCESS_MW_BIND } else { access(0) };
-            Region::new(device, memory.as_ptr(), len, access::IBV_ACCESS_LOCAL_WRITE | windows, charge).map(Arc::new)
+            Region::new(device, start, len, access::IBV_ACCESS_LOCAL_WRITE | windows, charge).map(Arc::new)
         };
         let regions = devices.into_iter().map(register).collect::<io::Result<_>>()?;
-        let start = memory.as_ptr().addr();
-        Ok((Allocation { regions, addresses: start..start + len, anchor }, memory.into()))
+        Ok(Allocation { regions, addresses: start.addr()..start.addr() + len, anchor })
     }
 
     pub(crate) fn start(&self) -> usize {
@@ -101,6 +109,11 @@ impl Allocation {
     pub(crate) fn contains(&self, bytes: &[u8]) -> bool {
         let start = bytes.as_ptr().addr();
         self.addresses.start <= start && start + bytes.len() <= self.addresses.end
+    }
+
+    /// False if `port` has been opened anew since this was registered.
+    pub(crate) fn is_registered(&self, port: usize, device: &Arc<Device>) -> bool {
+        Arc::ptr_eq(&self.regions[port].device, device)
     }
 
     /// The device checks that the payload lies within the allocation.

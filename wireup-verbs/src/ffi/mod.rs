@@ -8,20 +8,20 @@
 
 #![allow(unsafe_code)]
 
+mod calls;
 mod completion;
 mod device;
 mod memory;
 mod queue_pair;
-#[cfg(test)]
-mod tests;
 
 use std::io;
 use std::ptr::NonNull;
 
-pub(crate) use completion::{Arrival, Channel, Completion, CompletionQueue, Fault};
+pub(crate) use calls::load;
+pub(crate) use completion::{Arrival, Channel, Completion, CompletionQueue};
 pub(crate) use device::{AsyncEvent, Device};
 pub(crate) use memory::{Allocation, SLOT_BYTES, Slot, Source, Target, Window};
-pub(crate) use queue_pair::{Path, QueuePair, RECEIVE_DEPTH, SEND_DEPTH};
+pub(crate) use queue_pair::{QueuePair, RECEIVE_DEPTH, SEND_DEPTH};
 
 /// For verbs that return zero or an error number. Some providers negate it, or return -1 and set `errno`.
 fn check(status: libc::c_int) -> io::Result<()> {

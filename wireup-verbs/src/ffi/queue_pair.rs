@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::Ipv6Addr;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -13,31 +12,24 @@ use ibverbs_sys::{
 
 use super::completion::request_id;
 use super::memory::Opening;
-use super::{Arrival, Completion, CompletionQueue, Slot, Source, Target, check, created, provided};
+use super::{Arrival, Completion, CompletionQueue, Slot, Source, Target, calls, check, created, provided};
+use crate::choice::Path;
+use crate::service::{self, RETRIES, Service};
 
 /// The most requests in a send queue.
 pub(crate) const SEND_DEPTH: usize = 64;
 /// The most requests in a receive queue.
 pub(crate) const RECEIVE_DEPTH: usize = 32;
-/// Requests that hold no memory ask for a completion only this often, to make room in the send queue.
+/// Requests that hold no memory ask for a completion only this often, to make room in the send queue. The first does.
 const SIGNAL_EVERY: u16 = 16;
 /// Devices do not say how much they can send inline, so these are tried in turn. The first fills a 256-byte request.
 const INLINE_BYTES: [usize; 3] = [220, 48, 0];
-/// A request fails after 7 tries of 4.096 µs × 2^16 each, about 2 s. Soft-RoCE takes 7 retries to mean for ever.
-const ACK_TIMEOUT: u8 = 16;
-const RETRIES: u8 = 6;
-
-/// How to reach the peer's queue pair.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Path {
-    pub(crate) lid: u16,
-    /// The peer's GID and the index of ours, where packets need a global route header.
-    pub(crate) global: Option<(Ipv6Addr, u8)>,
-    pub(crate) mtu_bytes: u32,
-    pub(crate) queue_pair: u32,
-    pub(crate) receive_psn: u32,
-    pub(crate) send_psn: u32,
-}
+/// Credits see to it that a receive is posted, so these few only cover a device that is slow to find it. With 7, which
+/// means for ever, a peer that miscounts would stall the link and not end it.
+const RECEIVER_NOT_READY_RETRIES: u8 = 6;
+/// What a message carries if only its header counts. Broadcom's devices fail a request that has no room for an element,
+/// and their provider leaves none in an empty one.
+const PADDING: &[u8] = &[0];
 
 /// What the device may read until a request has completed.
 enum Held {
@@ -51,6 +43,7 @@ pub(crate) struct QueuePair {
     queue: Arc<CompletionQueue>,
     link: u64,
     port: u8,
+    key_index: u16,
     inline_bytes: usize,
     receives: VecDeque<Slot>,
     held: VecDeque<(u16, Held)>,
@@ -67,6 +60,11 @@ fn element(bytes: &[u8], lkey: u32) -> sys::ibv_sge {
     sys::ibv_sge { addr: bytes.as_ptr().expose_provenance() as u64, length: bytes.len() as u32, lkey }
 }
 
+/// A device that sends nothing inline is not asked to, even for an empty message.
+fn inline_flag(len: usize) -> u32 {
+    if len > 0 { flags::IBV_SEND_INLINE.0 } else { 0 }
+}
+
 fn request(opcode: opcode::Type, immediate: u32) -> sys::ibv_send_wr {
     let mut request = sys::ibv_send_wr { opcode, ..Default::default() };
     request.__bindgen_anon_1.imm_data = immediate.to_be();
@@ -75,7 +73,8 @@ fn request(opcode: opcode::Type, immediate: u32) -> sys::ibv_send_wr {
 
 impl QueuePair {
     /// A queue pair that can take receives. No other on `queue` may ever have had the same `link`.
-    pub(crate) fn new(queue: &Arc<CompletionQueue>, port: u8, link: u64) -> io::Result<QueuePair> {
+    pub(crate) fn new(queue: &Arc<CompletionQueue>, port: u8, key_index: u16, link: u64) -> io::Result<QueuePair> {
+        let device = queue.device();
         let create = |inline_bytes: usize| {
             let mut wanted = sys::ibv_qp_init_attr {
                 qp_context: std::ptr::without_provenance_mut(link as usize),
@@ -92,7 +91,9 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: domain and queue are live, and the queue pair keeps them so.
-            created(unsafe { sys::ibv_create_qp(queue.device().domain, &mut wanted) }).map(|raw| (raw, inline_bytes))
+            let raw = created(unsafe { calls::ibv_create_qp(device.domain, &mut wanted) })?;
+            let granted = wanted.cap.max_inline_data;
+            io::Result::Ok((raw, service::inline_bytes((&device.name, device.vendor), inline_bytes, granted)))
         };
         let [most, fewer, none] = INLINE_BYTES;
         let (raw, inline_bytes) = create(most).or_else(|_| create(fewer)).or_else(|_| create(none))?;
@@ -101,6 +102,7 @@ impl QueuePair {
             queue: queue.clone(),
             link,
             port,
+            key_index,
             inline_bytes,
             receives: VecDeque::new(),
             held: VecDeque::new(),
@@ -110,7 +112,13 @@ impl QueuePair {
         };
         let qp_access_flags = access::IBV_ACCESS_REMOTE_WRITE.0;
         pair.modify(
-            sys::ibv_qp_attr { qp_state: state::IBV_QPS_INIT, port_num: port, qp_access_flags, ..Default::default() },
+            sys::ibv_qp_attr {
+                qp_state: state::IBV_QPS_INIT,
+                port_num: port,
+                pkey_index: key_index,
+                qp_access_flags,
+                ..Default::default()
+            },
             mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS,
         )?;
         Ok(pair)
@@ -118,7 +126,9 @@ impl QueuePair {
 
     fn modify(&mut self, mut attributes: sys::ibv_qp_attr, fields: mask) -> io::Result<()> {
         // SAFETY: the queue pair is live, and the attributes are plain values.
-        check(unsafe { sys::ibv_modify_qp(self.raw, &mut attributes, (fields | mask::IBV_QP_STATE).0 as libc::c_int) })
+        check(unsafe {
+            calls::ibv_modify_qp(self.raw, &mut attributes, (fields | mask::IBV_QP_STATE).0 as libc::c_int)
+        })
     }
 
     pub(crate) fn number(&self) -> u32 {
@@ -127,18 +137,22 @@ impl QueuePair {
     }
 
     /// Makes the queue pair ready to receive, and then to send.
-    pub(crate) fn connect(&mut self, path: &Path) -> io::Result<()> {
-        let mut address = sys::ibv_ah_attr { dlid: path.lid, port_num: self.port, ..Default::default() };
+    pub(crate) fn connect(&mut self, path: &Path, key_index: u16, service: Service) -> io::Result<()> {
+        let partition = if key_index == self.key_index { mask(0) } else { mask::IBV_QP_PKEY_INDEX };
+        let mut address =
+            sys::ibv_ah_attr { dlid: path.lid, sl: service.level, port_num: self.port, ..Default::default() };
         if let Some((gid, index)) = path.global {
             address.is_global = 1;
             address.grh.dgid.raw = gid.octets();
             address.grh.sgid_index = index;
             address.grh.hop_limit = 64;
+            address.grh.traffic_class = service.traffic_class;
         }
         self.modify(
             sys::ibv_qp_attr {
                 qp_state: state::IBV_QPS_RTR,
                 ah_attr: address,
+                pkey_index: key_index,
                 path_mtu: path.mtu_bytes.ilog2() - 7,
                 dest_qp_num: path.queue_pair,
                 rq_psn: path.receive_psn,
@@ -146,7 +160,8 @@ impl QueuePair {
                 min_rnr_timer: 12,
                 ..Default::default()
             },
-            mask::IBV_QP_AV
+            partition
+                | mask::IBV_QP_AV
                 | mask::IBV_QP_PATH_MTU
                 | mask::IBV_QP_DEST_QPN
                 | mask::IBV_QP_RQ_PSN
@@ -156,10 +171,9 @@ impl QueuePair {
         self.modify(
             sys::ibv_qp_attr {
                 qp_state: state::IBV_QPS_RTS,
-                timeout: ACK_TIMEOUT,
+                timeout: service.ack_timeout,
                 retry_cnt: RETRIES,
-                // Credits see to it that a receive is posted, so a receiver that is not ready is a fault.
-                rnr_retry: 0,
+                rnr_retry: RECEIVER_NOT_READY_RETRIES,
                 sq_psn: path.send_psn,
                 max_rd_atomic: 1,
                 ..Default::default()
@@ -219,6 +233,11 @@ impl QueuePair {
         self.inline_bytes
     }
 
+    /// [`PADDING`], or nothing if that cannot be sent inline.
+    pub(crate) fn padding(&self) -> &'static [u8] {
+        &PADDING[..self.inline_bytes.min(PADDING.len())]
+    }
+
     /// # Safety
     /// The memory of `element` is copied inline or is owned by `held`, and whatever else `request` points to is live.
     unsafe fn post(
@@ -232,7 +251,7 @@ impl QueuePair {
         request.wr_id = request_id(self.link, false, number);
         request.num_sge = (element.length > 0).into();
         request.sg_list = &mut element;
-        if held.is_some() || number.is_multiple_of(SIGNAL_EVERY) {
+        if held.is_some() || number % SIGNAL_EVERY == 1 {
             request.send_flags |= flags::IBV_SEND_SIGNALED.0;
         }
         // SAFETY: by the caller's promise, and because `held` is kept until this request is known to be complete.
@@ -248,7 +267,7 @@ impl QueuePair {
         let mut bytes = [0; INLINE_BYTES[0]];
         let len = gather(parts, &mut bytes);
         let mut request = request(opcode::IBV_WR_SEND_WITH_IMM, immediate);
-        request.send_flags = flags::IBV_SEND_INLINE.0 | if signalled { flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        request.send_flags = inline_flag(len) | if signalled { flags::IBV_SEND_SIGNALED.0 } else { 0 };
         // SAFETY: inline data is copied during the call.
         unsafe { self.post(request, element(&bytes[..len], 0), None) }
     }
@@ -275,12 +294,13 @@ impl QueuePair {
         unsafe { self.post(request, element, Some(Held::Source(source))) }
     }
 
-    /// Sends an empty message that gives up one of the peer's windows.
+    /// Sends a message that gives up one of the peer's windows, and says nothing else.
     pub(crate) fn invalidate(&mut self, key: u32) -> io::Result<()> {
-        let mut request = request(opcode::IBV_WR_SEND_WITH_INV, 0);
+        let (mut request, padding) = (request(opcode::IBV_WR_SEND_WITH_INV, 0), self.padding());
         request.__bindgen_anon_1.invalidate_rkey = key;
-        // SAFETY: the request names no memory.
-        unsafe { self.post(request, element(&[], 0), None) }
+        request.send_flags = inline_flag(padding.len());
+        // SAFETY: inline data is copied during the call.
+        unsafe { self.post(request, element(padding, 0), None) }
     }
 
     /// Opens a target's window, if it has one, to this queue pair's peer. Later requests start after that is done.
@@ -322,8 +342,8 @@ impl QueuePair {
     fn end(&mut self) {
         let raw = std::mem::take(&mut self.raw);
         // SAFETY: the pointer was live, and has been forgotten. Events are acknowledged as they are read.
-        if !raw.is_null() && !self.queue.device().is_inherited() && check(unsafe { sys::ibv_destroy_qp(raw) }).is_err()
-        {
+        let destroy = || check(unsafe { calls::ibv_destroy_qp(raw) });
+        if !raw.is_null() && !self.queue.device().is_inherited() && destroy().is_err() {
             std::mem::forget((std::mem::take(&mut self.receives), std::mem::take(&mut self.held), self.queue.clone()));
         }
     }

@@ -269,7 +269,7 @@ impl Link {
 }
 
 fn source(payload: &Payload, port: usize, Shared { rail, allocations }: &Shared) -> Option<Source> {
-    match allocations.containing(payload) {
+    match allocations.containing(payload).filter(|allocation| allocation.is_registered(port, &rail.device)) {
         Some(allocation) => Some(allocation.source(port, payload)),
         None => Source::register(&rail.device, payload, rail.allowance.charge(payload.len(), Use::Transfer)?).ok(),
     }
@@ -284,6 +284,7 @@ fn open(
 ) -> Option<Target> {
     if rail.use_windows
         && let Some(allocation) = allocations.containing(buffer)
+        && allocation.is_registered(port, &rail.device)
         && let Some(window) = idle.pop().or_else(|| Window::new(&rail.device).ok())
     {
         return Some(Target::through(window, allocation, port, buffer));

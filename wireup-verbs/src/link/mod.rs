@@ -4,16 +4,19 @@ mod bulk;
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::Instant;
 
 use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink};
+use wireup_os::random;
 
 use self::bulk::Bulks;
 pub(crate) use self::bulk::{Lent, MAX_BULK_BYTES};
 use crate::allocations::Allocations;
 use crate::choice::{End, Fabric, choose_path, label};
 use crate::credits::Credits;
-use crate::ffi::{Arrival, Completion, Fault, QueuePair, SEND_DEPTH, SLOT_BYTES, Slot};
+use crate::ffi::{Arrival, Completion, QueuePair, SEND_DEPTH, SLOT_BYTES, Slot};
 use crate::rail::{Rail, failure};
+use crate::service::Service;
 use crate::side::SideChannel;
 use crate::wire::{Header, Kind};
 
@@ -51,6 +54,11 @@ pub(crate) struct Link {
     /// Both ports, for errors.
     route: String,
     mtu_bytes: u32,
+    partition_key: Option<u16>,
+    service: Service,
+    /// When the first message was posted, and whether anything has completed since.
+    first_sent: Option<Instant>,
+    answered: bool,
     seat: usize,
     pair: QueuePair,
     credits: Credits,
@@ -79,10 +87,10 @@ impl Link {
         let unreachable = |why: String| LinkError::new(LinkErrorKind::Unreachable, format!("{route}: {why}"));
         let mut ours = rail.end().map_err(unreachable)?;
         // A random first sequence number keeps packets meant for an earlier queue pair of the same number out.
-        ours.psn = getrandom::u32().map_err(|error| unreachable(format!("no randomness: {error}")))? >> 8;
+        ours.psn = random::bytes().map(u32::from_le_bytes).map_err(|error| unreachable(error.message().into()))? >> 8;
         let (seat, queue) = rail.take_seat()?;
         let made = (|| {
-            let mut pair = QueuePair::new(&queue, rail.number, id.0)
+            let mut pair = QueuePair::new(&queue, rail.number, rail.key_index(ours.keys.first().copied()), id.0)
                 .map_err(|error| failure(&rail.name, "create a queue pair", &error))?;
             let mut slots = rail.link_slots()?;
             let spare = slots.pop();
@@ -98,6 +106,10 @@ impl Link {
             side,
             stage: Stage::AwaitingReply,
             mtu_bytes: ours.mtu_bytes,
+            partition_key: None,
+            service: rail.service,
+            first_sent: None,
+            answered: false,
             ours,
             route,
             seat,
@@ -118,14 +130,35 @@ impl Link {
         let path = choose_path(&self.ours, rail.entry.index as u8, theirs)
             .map_err(|why| self.error(LinkErrorKind::Unreachable, &why))?;
         self.mtu_bytes = path.mtu_bytes;
-        self.pair.connect(&path).map_err(|error| {
+        self.partition_key = path.key.map(|place| self.ours.keys[place]);
+        self.pair.connect(&path, rail.key_index(self.partition_key), self.service).map_err(|error| {
             let why = format!("cannot connect the queue pair: {error}; check that there is a route between the GIDs");
             self.error(LinkErrorKind::Unreachable, &why)
         })
     }
 
     pub(crate) fn detail(&self) -> String {
-        format!("{}, {}, MTU {}", self.route, self.ours.fabric.name(), self.mtu_bytes)
+        let Service { traffic_class, level, .. } = self.service;
+        let settings = [
+            self.partition_key.map(|key| format!(", P_Key {key:#06x}")),
+            (traffic_class != 0).then(|| format!(", traffic class {traffic_class}")),
+            (level != 0).then(|| format!(", service level {level}")),
+            self.service.has_other_retry_time().then(|| format!(", retries for {:.1?}", self.service.retry_time())),
+        ];
+        let settings: String = settings.into_iter().flatten().collect();
+        format!("{}, {}, MTU {}{settings}", self.route, self.ours.fabric.name(), self.mtu_bytes)
+    }
+
+    /// Fails the link if its first message has waited too long: see [`Service::first_answer`]. Otherwise, when to ask
+    /// again. The completions up to `now` must have been handled.
+    pub(crate) fn await_first_answer(&mut self, now: Instant) -> Option<Instant> {
+        let patience = self.service.first_answer.filter(|_| !self.answered)?;
+        let due = self.first_sent.unwrap_or(now) + patience;
+        if now >= due {
+            let why = self.explain_silence(&format!("no acknowledgement within {patience:.1?}"));
+            self.fail(LinkErrorKind::Unreachable, &why);
+        }
+        Some(due).filter(|&due| now < due)
     }
 
     pub(crate) fn error(&self, kind: LinkErrorKind, why: &str) -> LinkError {
@@ -206,6 +239,7 @@ impl Link {
     /// Posts a message for which [`can_post`](Link::can_post) has said yes.
     fn post(&mut self, kind: Kind, parts: &[&[u8]]) {
         let header = self.credits.spend(kind).encode();
+        self.first_sent.get_or_insert_with(Instant::now);
         let inline = parts.iter().map(|part| part.len()).sum::<usize>() <= self.pair.inline_bytes();
         let posted = match self.spare.take_if(|_| !inline) {
             Some(slot) => self.pair.send_slot(header, parts, slot),
@@ -229,14 +263,14 @@ impl Link {
             Closing::Draining => {
                 while self.post_packet(shared.rail) {}
                 if self.backlog.is_empty() && self.can_post(Kind::Goodbye, 0, 1, shared.rail) {
-                    self.post(Kind::Goodbye, &[]);
+                    self.post(Kind::Goodbye, &[self.pair.padding()]);
                     self.closing = Closing::SaidGoodbye;
                 }
             }
             Closing::SaidGoodbye => return,
         }
         if self.closing != Closing::SaidGoodbye && self.can_post(Kind::Credit, 0, 1, shared.rail) {
-            self.post(Kind::Credit, &[]);
+            self.post(Kind::Credit, &[self.pair.padding()]);
         }
     }
 
@@ -256,8 +290,10 @@ impl Link {
         if let Some(fault) = completion.fault() {
             shared.rail.use_windows &= !fault.window_refused;
             self.deaf = true;
-            return self.fail(LinkErrorKind::Unreachable, &self.explain(&fault));
+            let why = if fault.unanswered { self.explain_silence(&fault.text) } else { fault.text };
+            return self.fail(LinkErrorKind::Unreachable, &why);
         }
+        self.answered = true;
         if !completion.is_receive() {
             let spare = &mut self.spare;
             self.pair
@@ -281,14 +317,13 @@ impl Link {
         }
     }
 
-    fn explain(&self, fault: &Fault) -> String {
+    fn explain_silence(&self, sign: &str) -> String {
         let advice = match self.ours.fabric {
-            _ if !fault.unanswered => return fault.text.clone(),
             Fabric::RoceV2 => "the cable, the MTU of the switches, and that UDP port 4791 is let through",
             Fabric::RoceV1 => "the cable, and that both ports are on one Ethernet segment",
             Fabric::InfiniBand => "the cable, and that both ports are in one fabric and partition",
         };
-        format!("RDMA traffic does not pass ({}); check {advice}", fault.text)
+        format!("RDMA traffic does not pass ({sign}); check {advice}")
     }
 
     fn receive(

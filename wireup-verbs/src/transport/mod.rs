@@ -1,5 +1,7 @@
 //! The transport: its links, and the loop that drives them.
 
+#[cfg(test)]
+mod failure_tests;
 mod setup;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,16 +15,16 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use wireup_core::internal::Deaf;
 use wireup_core::transport::{Full, LinkError, LinkErrorKind, LinkId, Sink, TransportInfo};
-use wireup_core::{Buffer, Error, ErrorKind, Payload, Phase, Time, Transport};
+use wireup_core::{Buffer, Error, Payload, Time, Transport};
+use wireup_os::fork::Origin;
 
 use self::setup::Dial;
-use crate::VerbsBuilder;
 use crate::allocations::Allocations;
 use crate::choice::label;
 use crate::ffi::{AsyncEvent, Completion};
 use crate::link::{Lent, Link, Shared, Stage};
 use crate::rail::Rail;
-use crate::side::Door;
+use crate::side::Acceptor;
 use crate::wire::Locator;
 
 /// How long a closed link may take to deliver its packets.
@@ -35,8 +37,8 @@ const ROUNDS_PER_SPIN: usize = 64;
 
 /// What a readiness event is about.
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
-    Door,
+enum Source {
+    Listeners,
     Completions(usize),
     DeviceEvents(usize),
     /// The side channel of a link, a dial or a stranger.
@@ -44,9 +46,9 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub(crate) fn token(self) -> Token {
+    fn token(self) -> Token {
         Token(match self {
-            Source::Door => 0,
+            Source::Listeners => 0,
             Source::Completions(rail) => rail << 2 | 1,
             Source::DeviceEvents(rail) => rail << 2 | 2,
             Source::Link(link) => (link.0 as usize) << 2 | 3,
@@ -55,11 +57,23 @@ impl Source {
 
     fn of(Token(token): Token) -> Source {
         match token & 3 {
-            0 => Source::Door,
+            0 => Source::Listeners,
             1 => Source::Completions(token >> 2),
             2 => Source::DeviceEvents(token >> 2),
             _ => Source::Link(LinkId(token as u64 >> 2)),
         }
+    }
+}
+
+fn watch(poller: &Poll, index: usize, rail: &Rail) -> io::Result<()> {
+    let watch = |descriptor, source: Source| {
+        poller.registry().register(&mut SourceFd(&descriptor), source.token(), Interest::READABLE)
+    };
+    watch(rail.channel.descriptor(), Source::Completions(index))?;
+    match watch(rail.device.event_descriptor(), Source::DeviceEvents(index)) {
+        // Another port of the device watches it.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result,
     }
 }
 
@@ -71,6 +85,7 @@ pub struct VerbsTransport {
     token: u64,
     own_addresses: Vec<IpAddr>,
     origin: Instant,
+    owner: Origin,
     last_id: u64,
     links: BTreeMap<LinkId, Box<Link>>,
     dials: BTreeMap<LinkId, Dial>,
@@ -78,6 +93,8 @@ pub struct VerbsTransport {
     over: BTreeSet<LinkId>,
     /// Closed links by their deadline. They may have ended since.
     lingering: BTreeSet<(Instant, LinkId)>,
+    /// New links by when they are due to have had an answer, where the device itself would wait for longer.
+    unproven: BTreeSet<(Instant, LinkId)>,
     unfilled: Vec<(LinkId, Lent)>,
     /// Taken from the devices and the poller, and not yet handled.
     completions: Vec<Completion>,
@@ -85,56 +102,43 @@ pub struct VerbsTransport {
     allocations: Allocations,
     swept: Instant,
     rails: Vec<Rail>,
-    door: Door,
+    acceptor: Acceptor,
     poller: Poll,
     events: Events,
 }
 
 impl VerbsTransport {
-    /// Starts with no settings.
-    pub fn builder() -> VerbsBuilder {
-        VerbsBuilder::default()
-    }
-
     pub(crate) fn new(
         info: TransportInfo,
         token: u64,
         rails: Vec<Rail>,
-        mut door: Door,
+        mut acceptor: Acceptor,
         own_addresses: Vec<IpAddr>,
     ) -> io::Result<VerbsTransport> {
         let poller = Poll::new()?;
-        let watch = |descriptor, source: Source| {
-            poller.registry().register(&mut SourceFd(&descriptor), source.token(), Interest::READABLE)
-        };
         for (index, rail) in rails.iter().enumerate() {
-            watch(rail.channel.descriptor(), Source::Completions(index))?;
-            match watch(rail.device.event_descriptor(), Source::DeviceEvents(index)) {
-                // Another port of the device watches it.
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                result => result?,
-            }
+            watch(&poller, index, rail)?;
         }
-        for listener in &mut door.listeners {
-            poller.registry().register(listener, Source::Door.token(), Interest::READABLE)?;
-        }
+        acceptor.listeners.register(poller.registry(), Source::Listeners.token())?;
         Ok(VerbsTransport {
             info,
             token,
             own_addresses,
             origin: Instant::now(),
+            owner: Origin::here(),
             last_id: 0,
             links: BTreeMap::new(),
             dials: BTreeMap::new(),
             over: BTreeSet::new(),
             lingering: BTreeSet::new(),
+            unproven: BTreeSet::new(),
             unfilled: Vec::new(),
             completions: Vec::new(),
             ready: Vec::new(),
             allocations: Allocations::default(),
             swept: Instant::now(),
             rails,
-            door,
+            acceptor,
             poller,
             events: Events::with_capacity(256),
         })
@@ -161,10 +165,39 @@ impl VerbsTransport {
         }
     }
 
+    /// Fails the links of rails that no new link could use either, until they are [mended](Self::mend).
+    fn break_rails(&mut self, affected: impl Fn(usize, &Rail) -> bool, why: &str) {
+        self.fail_links(&affected, why);
+        for (index, rail) in self.rails.iter_mut().enumerate() {
+            rail.broken |= affected(index, rail);
+        }
+    }
+
+    /// Opens a broken rail anew, once its links are gone. The protocol keeps dialling, so this needs no timer.
+    fn mend(&mut self, index: usize) -> Result<(), LinkError> {
+        let old = &self.rails[index];
+        if !old.broken {
+            return Ok(());
+        }
+        let failed = |why: String| LinkError::new(LinkErrorKind::Unreachable, format!("{} {why}", old.name));
+        if self.links.values().any(|link| link.rail == index) {
+            return Err(failed("has just failed".into()));
+        }
+        let rail = old.reopen()?;
+        watch(&self.poller, index, &rail).map_err(|error| failed(format!("cannot be watched: {error}")))?;
+        self.rails[index] = rail;
+        Ok(())
+    }
+
+    fn add_link(&mut self, mut link: Link) {
+        self.unproven.extend(link.await_first_answer(Instant::now()).map(|due| (due, link.id)));
+        self.links.insert(link.id, Box::new(link));
+    }
+
     fn destroy(&mut self, link: Box<Link>) {
         let (id, rail) = (link.id, &mut self.rails[link.rail]);
-        if self.info.process.pid == std::process::id() {
-            link.side.shut();
+        if !self.owner.is_another_process() {
+            link.side.channel.hang_up();
         }
         self.unfilled.extend(link.destroy(rail).into_iter().map(|lent| (id, lent)));
     }
@@ -178,7 +211,7 @@ impl VerbsTransport {
 
     fn gather_completions(&mut self, rail: usize, all: bool) {
         if let Err(error) = self.rails[rail].poll(all, &mut self.completions) {
-            self.fail_links(|index, _| index == rail, &error.to_string());
+            self.break_rails(|index, _| index == rail, &error.to_string());
         }
     }
 
@@ -198,7 +231,11 @@ impl VerbsTransport {
                 AsyncEvent::PortDown(number) => {
                     self.fail_links(|_, rail| on_device(rail) && rail.number == number, "the port went down");
                 }
-                AsyncEvent::DeviceFailed(why) => self.fail_links(|_, rail| on_device(rail), why),
+                AsyncEvent::PartitionsChanged(number) => {
+                    let rails = self.rails.iter_mut().filter(|rail| on_device(rail) && rail.number == number);
+                    rails.for_each(Rail::read_keys);
+                }
+                AsyncEvent::DeviceFailed(why) => self.break_rails(|_, rail| on_device(rail), why),
                 AsyncEvent::QueuePairFailed(link, why) => {
                     self.with_link(LinkId(link), |link, _| link.fail(LinkErrorKind::Unreachable, why));
                 }
@@ -213,6 +250,14 @@ impl VerbsTransport {
         while let Some(&(_, id)) = self.lingering.first().filter(|(deadline, _)| now >= *deadline) {
             self.lingering.pop_first();
             self.with_link(id, |link, _| link.fail(LinkErrorKind::Unreachable, "closing took too long"));
+        }
+        while let Some(&(_, id)) = self.unproven.first().filter(|(due, _)| now >= *due) {
+            self.unproven.pop_first();
+            let Some(rail) = self.links.get(&id).map(|link| link.rail) else { continue };
+            self.gather_completions(rail, true);
+            self.handle_completions(sink);
+            let again = self.with_link(id, |link, _| link.await_first_answer(now)).flatten();
+            self.unproven.extend(again.map(|due| (due, id)));
         }
         if now >= self.swept + SWEEP_INTERVAL {
             self.swept = now;
@@ -235,10 +280,7 @@ impl Transport for VerbsTransport {
     }
 
     fn entropy(&mut self) -> Result<[u8; 32], Error> {
-        let mut bytes = [0; 32];
-        getrandom::fill(&mut bytes)
-            .map_err(|error| Error::new(ErrorKind::Unavailable, Phase::Setup, format!("no randomness: {error}")))?;
-        Ok(bytes)
+        wireup_os::random::bytes()
     }
 
     fn dial(&mut self, from: Option<usize>, locator: &[u8]) -> Result<LinkId, LinkError> {
@@ -280,7 +322,7 @@ impl Transport for VerbsTransport {
         }
         while let Some(source) = self.ready.pop() {
             match source {
-                Source::Door => self.door.knocked = true,
+                Source::Listeners => self.acceptor.listeners.notify(),
                 Source::Completions(rail) => self.rails[rail].drain_channel(),
                 Source::DeviceEvents(rail) => self.handle_device_events(rail),
                 Source::Link(id) => self.handle_side_channel(id, sink),
@@ -328,7 +370,7 @@ impl Transport for VerbsTransport {
                 break;
             }
             if let Err(error) = self.rails[rail].arm() {
-                self.fail_links(|index, _| index == rail, &format!("cannot arm a completion queue: {error}"));
+                self.break_rails(|index, _| index == rail, &format!("cannot arm a completion queue: {error}"));
             }
             self.gather_completions(rail, false);
         }
@@ -339,8 +381,8 @@ impl Transport for VerbsTransport {
             self.lingering.pop_first();
         }
         let now = Instant::now();
-        let deadlines =
-            self.lingering.first().map(|(deadline, _)| *deadline).into_iter().chain(self.door.deadline(now));
+        let deadlines = self.lingering.first().into_iter().chain(self.unproven.first());
+        let deadlines = deadlines.map(|(deadline, _)| *deadline).chain(self.acceptor.deadline(now));
         deadlines.min().map(|deadline| deadline.saturating_duration_since(now))
     }
 
@@ -356,7 +398,7 @@ impl Transport for VerbsTransport {
     }
 
     fn set_accepting(&mut self, accepting: bool) {
-        self.door.shut = !accepting;
+        self.acceptor.suspended = !accepting;
     }
 
     fn describe(&self, locator: &[u8]) -> String {
@@ -370,17 +412,35 @@ impl Transport for VerbsTransport {
         self.allocations.allocate(&self.rails, len)
     }
 
+    fn register(&mut self, memory: &Payload) {
+        self.allocations.register(&self.rails, memory);
+    }
+
+    fn deregister(&mut self, memory: &Payload) {
+        self.allocations.deregister(memory);
+    }
+
     fn link_detail(&self, link: LinkId) -> Option<String> {
         self.links.get(&link).map(|link| link.detail())
+    }
+
+    /// Known only of a dial, since the side channel of an open link carries nothing.
+    fn host_answers(&self, link: LinkId) -> Option<bool> {
+        match self.dials.get(&link) {
+            Some(dial) => dial.attempts.dials.host_answers(),
+            None => {
+                self.links.get(&link).filter(|link| link.stage == Stage::AwaitingReply)?.side.channel.host_answers()
+            }
+        }
     }
 }
 
 impl Drop for VerbsTransport {
     /// Unlike a socket, a queue pair takes its unsent packets with it.
     fn drop(&mut self) {
-        self.door = Door::default();
+        self.acceptor = Acceptor::default();
         self.dials.clear();
-        if self.info.process.pid != std::process::id() {
+        if self.owner.is_another_process() {
             return;
         }
         for link in self.links.keys().copied().collect::<Vec<_>>() {

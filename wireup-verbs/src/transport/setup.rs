@@ -6,11 +6,14 @@
 use std::time::Instant;
 
 use wireup_core::transport::{LinkError, LinkErrorKind, LinkId, Sink};
+use wireup_os::errors::link_error;
+use wireup_os::interfaces::same_subnet;
 
-use super::VerbsTransport;
-use crate::choice::{End, label, mismatch, same_subnet};
+use super::{Source, VerbsTransport};
+use crate::choice::{End, label, mismatch};
+use crate::host;
 use crate::link::{Link, Shared, Stage};
-use crate::side::{Attempts, Heard, SideChannel, Stranger, socket_error};
+use crate::side::{Attempts, Heard, SideChannel, Stranger};
 use crate::wire::{Greeting, Locator, READY};
 
 /// The most strangers that one poll lets in.
@@ -20,7 +23,7 @@ const ADMISSIONS_PER_POLL: usize = 16;
 pub(super) struct Dial {
     rail: usize,
     locator: Locator,
-    attempts: Attempts,
+    pub(super) attempts: Attempts,
 }
 
 impl VerbsTransport {
@@ -46,7 +49,10 @@ impl VerbsTransport {
         }
         self.last_id += 1;
         let id = LinkId(self.last_id);
-        let attempts = Attempts::start(&locator.addresses, self.poller.registry(), id)
+        let (ours, theirs) = (self.rails[rail].subnet.0, locator.gid.to_canonical());
+        let from =
+            host::side_source(&locator.addresses, theirs, ours, self.acceptor.listeners.address_on(ours).is_some());
+        let attempts = Attempts::start(from, &locator.addresses, self.poller.registry(), Source::Link(id).token())
             .map_err(|error| self.on_route(rail, &locator, error))?;
         self.dials.insert(id, Dial { rail, locator, attempts });
         Ok(id)
@@ -59,7 +65,7 @@ impl VerbsTransport {
     pub(super) fn admit(&mut self, now: Instant, sink: &mut dyn Sink) {
         for _ in 0..ADMISSIONS_PER_POLL {
             let id = LinkId(self.last_id + 1);
-            if !self.door.admit(id, now, self.poller.registry(), sink) {
+            if !self.acceptor.admit((id, Source::Link(id).token()), now, self.poller.registry(), sink) {
                 break;
             }
             self.last_id = id.0;
@@ -81,20 +87,21 @@ impl VerbsTransport {
     }
 
     fn request(&mut self, id: LinkId, Dial { rail, locator, .. }: &Dial, side: SideChannel) -> Result<(), LinkError> {
+        self.mend(*rail)?;
         let peer = label(&locator.name, locator.gid);
         let mut link = Link::new(id, (*rail, &mut self.rails[*rail]), &peer, &mut Some(side))?;
         let request = Greeting::Request { token: locator.token, port: locator.port, end: link.ours.clone() };
         say(&mut link, &request.encode());
-        self.links.insert(id, Box::new(link));
+        self.add_link(link);
         Ok(())
     }
 
     fn hear_stranger(&mut self, id: LinkId, sink: &mut dyn Sink) {
-        let heard = self.door.strangers.get_mut(&id).map_or(Heard::Nothing, |stranger| stranger.side.hear());
+        let heard = self.acceptor.strangers.get_mut(&id).map_or(Heard::Nothing, |stranger| stranger.side.hear());
         if matches!(heard, Heard::Nothing) {
             return;
         }
-        let (Some(Stranger { side, from, .. }), Heard::Greeting(bytes)) = (self.door.strangers.remove(&id), heard)
+        let (Some(Stranger { side, from, .. }), Heard::Greeting(bytes)) = (self.acceptor.strangers.remove(&id), heard)
         else {
             return;
         };
@@ -121,7 +128,7 @@ impl VerbsTransport {
             Err(why) => Greeting::Declined(why),
         };
         // The socket is dropped whether or not it takes the answer.
-        let _ = side.map(|mut side| side.say(&refusal.encode()));
+        let _ = side.map(|mut side| side.channel.send(&refusal.encode()));
     }
 
     /// Takes `side`, unless it fails before there is a queue pair.
@@ -132,6 +139,7 @@ impl VerbsTransport {
         theirs: &End,
         side: &mut Option<SideChannel>,
     ) -> Result<(), LinkError> {
+        self.mend(rail)?;
         let mut link = Link::new(id, (rail, &mut self.rails[rail]), &label(&theirs.name, theirs.gid), side)?;
         if let Err(error) = link.connect(&self.rails[rail], theirs) {
             say(&mut link, &Greeting::Declined(error.to_string()).encode());
@@ -141,15 +149,15 @@ impl VerbsTransport {
         link.stage = Stage::AwaitingReady;
         let reply = Greeting::Reply(link.ours.clone());
         say(&mut link, &reply.encode());
-        self.links.insert(id, Box::new(link));
+        self.add_link(link);
         Ok(())
     }
 }
 
 fn say(link: &mut Link, bytes: &[u8]) {
-    if let Err(error) = link.side.say(bytes) {
-        let error = socket_error(&error, format!("the side channel failed: {error}"));
-        link.fail(error.kind, &error.detail);
+    if let Err(error) = link.side.channel.send(bytes) {
+        let error = link_error(&error);
+        link.fail(error.kind, &format!("the side channel failed: {error}"));
     }
 }
 

@@ -1,5 +1,6 @@
 //! The transport across the cable of the Soft-RoCE guest, with faults. `cargo xtask hw-test` runs these.
 
+mod fabric;
 mod rig;
 
 use std::io::{Read, Write};
@@ -97,7 +98,7 @@ fn bulks_survive_packet_loss() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
-fn v1_a_table_with_a_hole_and_other_indexes_needs_no_setting() {
+fn a_table_with_a_hole_and_other_indexes_needs_no_setting() {
     let mut guest = Guest::enter();
     guest.cable("ip address add 10.79.0.2/24 dev veth3");
     sh("ip address add 10.80.0.1/24 dev veth2; ip address add 10.79.0.1/24 dev veth2");
@@ -113,7 +114,7 @@ fn v1_a_table_with_a_hole_and_other_indexes_needs_no_setting() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
-fn v1_ipv6_alone_needs_no_setting() {
+fn ipv6_alone_needs_no_setting() {
     let mut guest = Guest::enter();
     guest.cable("ip address add fd78::1/64 dev veth2; ip address add fd78::2/64 dev veth3");
     // Both addresses are this kernel's own. Packets take the cable only if each is local just to what has come over it.
@@ -135,7 +136,7 @@ fn v1_ipv6_alone_needs_no_setting() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
-fn v2_ports_with_different_mtus_use_the_smaller() {
+fn ports_with_different_mtus_use_the_smaller() {
     let mut guest = Guest::enter();
     guest.cable(
         "ip link set veth2 mtu 9000; ip address add 10.79.0.1/24 dev veth2; ip address add 10.79.0.2/24 dev veth3",
@@ -152,7 +153,7 @@ fn v2_ports_with_different_mtus_use_the_smaller() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
-fn v3_a_low_limit_is_named_with_the_need_and_the_remedy() {
+fn a_low_limit_is_named_with_the_need_and_the_remedy() {
     let guest = Guest::enter();
     let explained = |text: &str, limit| {
         assert!([limit, "needs at least", "ulimit -l unlimited"].iter().all(|word| text.contains(word)), "{text}");
@@ -175,7 +176,7 @@ fn v3_a_low_limit_is_named_with_the_need_and_the_remedy() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
-fn v4_blocked_rdma_names_both_devices_and_gids() {
+fn blocked_rdma_names_both_devices_and_gids() {
     let mut guest = Guest::enter();
     let rule = "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; }; add rule inet t c udp dport 4791 drop'";
     guest.change(rule, "nft delete table inet t");
@@ -189,6 +190,29 @@ fn v4_blocked_rdma_names_both_devices_and_gids() {
         ["rxe0", "10.78.0.1", "rxe1", "10.78.0.2", "4791"].iter().all(|word| error.detail.contains(word)),
         "{error}"
     );
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn a_dial_tells_a_host_that_is_gone_from_a_process_that_does_not_poll() {
+    let mut guest = Guest::enter();
+    let rule = "nft 'table inet t { chain c { type filter hook input priority 0; meta l4proto tcp drop; }; }'";
+    guest.change(rule, "nft delete table inet t");
+    let mut pair = Pair::new("rxe0", "rxe1");
+    let link = pair.dial();
+    pair.a.poll(&mut pair.at_a);
+    assert_eq!(pair.a.host_answers(link), Some(false));
+
+    sh("nft flush chain inet t c");
+    let start = std::time::Instant::now();
+    // The link has a detail once the request has been sent.
+    while pair.a.link_detail(link).is_none() || pair.a.host_answers(link) != Some(true) {
+        assert!(start.elapsed().as_secs() < 90, "the host never answered");
+        pair.a.wait(Some(std::time::Duration::from_millis(10)));
+        pair.a.poll(&mut pair.at_a);
+    }
+    pair.until(|pair| pair.at_a.opened.contains(&link));
+    assert_eq!(pair.a.host_answers(link), None);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use wireup_core::transport::{LinkError, LinkId, Sink};
 use wireup_core::{Buffer, Payload, Transport};
-use wireup_verbs::VerbsTransport;
+use wireup_verbs::{VerbsBuilder, VerbsTransport};
 
 pub fn sh(script: &str) -> String {
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
@@ -144,7 +144,11 @@ impl Pair {
 
     /// As Soft-RoCE is used by default.
     pub fn without_windows(a: &str, b: &str) -> Pair {
-        let open = |devices| VerbsTransport::builder().devices(devices).build().unwrap();
+        Pair::with(VerbsTransport::builder(), a, b)
+    }
+
+    pub fn with(settings: VerbsBuilder, a: &str, b: &str) -> Pair {
+        let open = |devices| settings.clone().devices(devices).build().unwrap();
         Pair { a: open(a), b: open(b), at_a: Log::default(), at_b: Log::default() }
     }
 

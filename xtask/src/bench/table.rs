@@ -12,8 +12,16 @@ pub struct Measured {
     pub floor: Vec<f64>,
 }
 
-pub const HEADER: &str = "| workload | wireup | against | ratio | spread | target | met | bare sockets |\n\
+const HEADER: &str = "| workload | wireup | against | ratio | spread | target | met | bare sockets |\n\
                           | --- | --- | --- | --- | --- | --- | --- | --- |\n";
+
+/// The rows under their headings, in the order given.
+pub fn tables(all: &[Measured]) -> String {
+    let table = |rows: &[Measured]| {
+        format!("### {}\n\n{HEADER}{}\n", rows[0].row.section(), rows.iter().map(Measured::line).collect::<String>())
+    };
+    all.chunk_by(|a, b| a.row.section() == b.row.section()).map(table).collect()
+}
 
 impl Measured {
     /// One ratio for each pair of runs, in the target's terms.
@@ -88,20 +96,17 @@ mod tests {
 
     #[test]
     fn ratios_are_taken_pair_by_pair() {
-        let line = measured("latency", &[10.0, 30.0, 12.0], &[10.0, 20.0, 24.0]).line();
-        assert_eq!(
-            line,
-            "| latency, 8 B | 12.0 µs | peer: 20.0 µs | 1.00× the time | 0.500–1.50 | ≤ 1.05 | yes |  |\n"
-        );
+        let line = measured("tcp-latency", &[10.0, 30.0, 12.0], &[10.0, 20.0, 24.0]).line();
+        assert_eq!(line, "| latency, 8 B | 12.0 µs | peer: 20.0 µs | 1.00× the time | 0.500–1.50 | ≤ 1 | yes |  |\n");
     }
 
     #[test]
     fn less_time_and_more_messages_are_better() {
-        assert!(measured("mesh-64", &[100.0], &[900.0]).is_met());
-        assert!(!measured("mesh-64", &[900.0], &[100.0]).is_met());
-        assert!(measured("stream-8", &[1100.0], &[100.0]).is_met());
-        assert!(!measured("stream-8", &[100.0], &[1100.0]).is_met());
-        assert!(!measured("latency", &[11.0], &[10.0]).is_met());
+        assert!(measured("tcp-mesh-64", &[100.0], &[900.0]).is_met());
+        assert!(!measured("tcp-mesh-64", &[900.0], &[100.0]).is_met());
+        assert!(measured("tcp-stream-8", &[1100.0], &[100.0]).is_met());
+        assert!(!measured("tcp-stream-8", &[100.0], &[1100.0]).is_met());
+        assert!(!measured("tcp-latency", &[11.0], &[10.0]).is_met());
     }
 
     #[test]

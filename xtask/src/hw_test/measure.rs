@@ -91,7 +91,11 @@ fn bench(wireup: &Path, devices: [&str; 2], workload: &str) -> Result<f64> {
         let mut command = shell::command(wireup);
         command.arg("bench").args(workload.split(' ')).env("WIREUP_RANK", rank.to_string());
         command.envs([("WIREUP_SIZE", "2"), ("WIREUP_ROOT", &root), ("WIREUP_TIMEOUT", "60")]);
-        command.envs([("WIREUP_TRANSPORT", "verbs"), ("WIREUP_RDMA_DEVICES", devices[rank])]);
+        command.envs([
+            ("WIREUP_TRANSPORT", "verbs"),
+            ("WIREUP_SHARED_MEMORY", "off"),
+            ("WIREUP_RDMA_DEVICES", devices[rank]),
+        ]);
         command
     });
     let output = together(&mut second, || true, &mut first)?;

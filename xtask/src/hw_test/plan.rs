@@ -4,8 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Args, Place, Transport};
+use super::setup::{Args, Place, Transport, devices};
+use crate::bindings::{self, Installed};
 use crate::build::Artifacts;
+use crate::shell;
 
 /// A name, a command, and text that its output must contain. A tuple, so that it can be sent to the guest as JSON.
 pub type Step = (String, Vec<String>, Option<String>);
@@ -49,10 +51,26 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         plan.add("devices", &[], wireup, "devices");
         if args.transport == Transport::Verbs {
             let jobs = built.test("wireup-cli", "verbs")?;
-            plan.test("memory keys", built.test("wireup-verbs", "wireup_verbs")?, "ffi::");
+            plan.test(
+                "memory keys and a failed device",
+                built.test("wireup-verbs", "wireup_verbs")?,
+                "key_tests:: failure_tests::",
+            );
             plan.test("conformance", built.test("wireup-verbs", "conformance")?, "");
             plan.test("jobs", jobs, "device::");
+            plan.test("agents", built.test("wireup-agent", "verbs")?, "");
             if guest {
+                let Installed { harness, plugin, .. } = bindings::install(shell::target_dir().join("installed"))?;
+                let scene =
+                    "NCCL_IB_HCA=^=rxe0 WIREUP_TRANSPORT=verbs WIREUP_INTERFACES=lo bindings/nccl/tests/on-one-host";
+                plan.add(
+                    "NCCL plugin",
+                    &[],
+                    Path::new("env"),
+                    &format!("{scene} {} {} 1", harness.display(), plugin.display()),
+                )
+                .2 = Some("device 0: rxe1".to_owned());
+                plan.test("user namespace", built.test("wireup-verbs", "wireup_verbs")?, "locked::");
                 plan.test("links with faults", built.test("wireup-verbs", "guest")?, "");
                 plan.test("jobs with faults", jobs, if args.slow { "guest::" } else { "guest:: --skip slow_" });
             }
@@ -66,7 +84,7 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         if args.transport == Transport::Verbs || !guest || args.slow {
             plan.settings.push(format!("WIREUP_TEST_TRANSPORT={transport}"));
             // They expect one rail between two ranks.
-            let device = args.device.clone().or_else(|| super::devices().into_iter().min().filter(|_| !guest));
+            let device = args.device.clone().or_else(|| devices().into_iter().min().filter(|_| !guest));
             let device = device.unwrap_or_else(|| "rxe0".to_owned());
             let port = if device.contains(':') { "" } else { ":1" };
             plan.settings.push(format!("WIREUP_RDMA_DEVICES={device}{port}"));
@@ -81,9 +99,15 @@ pub fn steps(args: &Args, place: Place, built: &Artifacts) -> Result<Vec<Step>> 
         plan.add("own queue pairs", &launcher, built.example("wireup-verbs", "own_queue_pairs")?, device);
     }
     plan.settings.extend([format!("WIREUP_TRANSPORT={transport}"), "WIREUP_TIMEOUT=5m".to_owned()]);
+    plan.settings.push("WIREUP_SHARED_MEMORY=off".to_owned());
     plan.settings.extend(guest.then(|| "WIREUP_PEER_TIMEOUT=5m".to_owned()));
     if args.transport == Transport::Ucx && place != Place::LauncherOnly {
         plan.add("16 ranks on RDMA", &[], wireup, "check -n 16 --json").2 = Some("rc_".to_owned());
+    }
+    if guest {
+        // The guest's fabric takes any of these, so this shows that the device and UCX do.
+        let tuned = "TRAFFIC_CLASS=106 SERVICE_LEVEL=3 PKEY=0xffff GID=1 RETRY_TIME=30s RELAXED_ORDERING=off";
+        plan.settings.extend(words(tuned).iter().map(|setting| format!("WIREUP_RDMA_{setting}")));
     }
     let (steps, window) = if guest { (100, 2) } else { (10_000, 64) };
     plan.add("launched check", &launcher, wireup, if guest { "check" } else { "check --bandwidth" });

@@ -14,7 +14,8 @@ pub fn rustfmt() -> Result<()> {
 
 pub fn shellcheck() -> Result<()> {
     let mut scripts = shell::files_in(&root().join("xtask/scripts"))?;
-    scripts.push(root().join(".ci/run"));
+    scripts.extend(shell::files_in(&root().join("bindings/nccl/tests"))?);
+    scripts.extend([".ci/run", "bindings/c/install", "deploy/drain-bad-nodes"].map(|script| root().join(script)));
     scripts.retain(|path| {
         fs::read_to_string(path).is_ok_and(|text| text.lines().next().is_some_and(|line| line.ends_with("sh")))
     });

@@ -1,9 +1,13 @@
 //! What `cargo metadata` says of the workspace's own packages.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::shell;
+
+const UNREADABLE: &str = "cannot read what `cargo metadata` printed";
 
 pub struct Package {
     pub name: String,
@@ -17,12 +21,34 @@ pub struct Package {
     pub unset: Vec<&'static str>,
 }
 
+/// A library, binary, example, benchmark or build script.
+pub struct Target {
+    pub name: String,
+    /// From the top of the checkout.
+    pub root_file: PathBuf,
+}
+
 /// The packages that are meant for a registry.
 pub fn published() -> Result<Vec<Package>> {
-    let text = shell::output(&mut shell::cargo("metadata --format-version 1 --no-deps"))?;
-    let metadata: Value = serde_json::from_str(&text)?;
+    let metadata = read()?;
     let packages = list(&metadata["packages"]).filter(|package| package["publish"].is_null());
-    packages.map(|json| package(json).context("cannot read what `cargo metadata` printed")).collect()
+    packages.map(|json| package(json).context(UNREADABLE)).collect()
+}
+
+/// The targets of every package, published or not, apart from tests.
+pub fn targets() -> Result<Vec<Target>> {
+    let metadata = read()?;
+    let target = |json: &Value| {
+        let file = Path::new(json["src_path"].as_str()?);
+        let root_file = file.strip_prefix(shell::root()).unwrap_or(file).to_owned();
+        Some(Target { name: json["name"].as_str()?.to_owned(), root_file })
+    };
+    let all = list(&metadata["packages"]).flat_map(|package| list(&package["targets"]));
+    all.filter(|json| json["kind"][0] != "test").map(|json| target(json).context(UNREADABLE)).collect()
+}
+
+fn read() -> Result<Value> {
+    Ok(serde_json::from_str(&shell::output(&mut shell::cargo("metadata --format-version 1 --no-deps"))?)?)
 }
 
 fn package(json: &Value) -> Option<Package> {

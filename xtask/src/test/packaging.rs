@@ -1,14 +1,14 @@
 //! Depends on wireup as a newcomer would: from outside the checkout, by its packages and by a git URL.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use super::metadata::{self, Package};
 use crate::build::{self, Kind};
+use crate::outside::{commit_working_tree, scratch};
 use crate::report::all;
 use crate::shell::{self, root};
 
@@ -56,9 +56,8 @@ pub fn from_git() -> Result<()> {
     let url = commit_working_tree(&scratch.join("wireup.git"))?;
     let projects = write_workspace(&scratch, &metadata::published()?, Vec::new(), &format!("git = {url:?}"), "")?;
 
-    let mut install = outside_cargo(&scratch, "install --locked wireup-cli --root installed --git");
-    // Optimising the whole program takes two minutes on one core, and says nothing about where its source came from.
-    install.env("CARGO_PROFILE_RELEASE_LTO", "off").env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
+    // Optimising the whole program takes minutes on one core, and says nothing about where its source came from.
+    let mut install = outside_cargo(&scratch, "install --debug --locked wireup-cli --root installed --git");
     shell::run(install.arg(url).arg("--target-dir").arg(shell::target_dir()))?;
     let wireup = scratch.join("installed/bin/wireup");
     shell::run(shell::isolated_within(LIMIT_SECONDS, &wireup).args(["check", "-n", "8"]).current_dir(&scratch))?;
@@ -70,34 +69,6 @@ fn is_complete(name: &str, unset: &[&str], folder: &Path) -> Result<()> {
     let lacking: Vec<&str> = unset.iter().copied().chain(absent).collect();
     ensure!(lacking.is_empty(), "the package of {name} lacks {}", lacking.join(", "));
     Ok(())
-}
-
-/// An empty folder outside the checkout. It is the same one on every run, so that builds do not pile up.
-fn scratch(name: &str) -> Result<PathBuf> {
-    let mut checkout = DefaultHasher::new();
-    root().hash(&mut checkout);
-    let folder = shell::cache_dir().join(format!("outside/{:016x}/{name}", checkout.finish()));
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    fs::create_dir_all(&folder)?;
-    Ok(folder)
-}
-
-/// Makes a repository of the files as they are now, committed or not, and returns its URL.
-fn commit_working_tree(repository: &Path) -> Result<String> {
-    shell::output(shell::command("git").args(["init", "--quiet", "--bare"]).arg(repository))?;
-    for words in ["add --all", "commit --quiet --no-verify --no-gpg-sign --message snapshot"] {
-        let mut git = shell::command("git");
-        git.env("GIT_DIR", repository).env("GIT_WORK_TREE", root()).env("GIT_INDEX_FILE", repository.join("index"));
-        // The same files give the same commit, which cargo need not build again.
-        for role in ["AUTHOR", "COMMITTER"] {
-            git.env(format!("GIT_{role}_NAME"), "xtask").env(format!("GIT_{role}_EMAIL"), "xtask@localhost");
-            git.env(format!("GIT_{role}_DATE"), "2000-01-01T00:00:00Z");
-        }
-        shell::output(git.args(words.split(' ')))?;
-    }
-    Ok(format!("file://{}", repository.display()))
 }
 
 /// Writes the projects, which take wireup's crates from `source`. They are built one at a time, so that each has
@@ -164,6 +135,7 @@ impl Project {
         let transport = if self.feature.as_ref().is_some_and(|it| it.starts_with("ucx")) { "ucx" } else { "tcp" };
         let mut job = shell::isolated_within(LIMIT_SECONDS, wireup);
         job.args(["run", "-n", "3", "--"]).arg(program).env("WIREUP_TRANSPORT", transport);
+        job.env("WIREUP_SHARED_MEMORY", if transport == "tcp" { "on" } else { "off" });
         shell::run(job.current_dir(scratch))
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::build::{self, Executable, Kind};
-use crate::report::{Report, all};
+use crate::report::all;
 use crate::shell;
 
 /// A test program that takes longer has hung.
@@ -16,21 +16,23 @@ fn needs_device(program: &Executable) -> bool {
     program.package == "wireup-verbs" || program.name == "verbs"
 }
 
-/// Tests that run only on request: a part of their name, and how to run them.
-const ON_REQUEST: &[(&str, &str)] = &[(crate::torchrun::TESTS, "run by `cargo xtask torchrun`")];
-
-pub fn tests(report: &mut Report) -> Result<()> {
+pub fn tests() -> Result<()> {
     let built = build::workspace()?;
-    for (name, how) in ON_REQUEST {
-        report.leave_out(format_args!("tests named *{name}*"), how);
-    }
     all(in_order(&built.0, Kind::Test).map(|test| {
         let mut command = shell::isolated_within(LIMIT_SECONDS, &test.path);
         command.args((!needs_device(test)).then_some("--include-ignored"));
         // These mostly wait for timers, so more can run at once than there are cores.
         command.args((test.name == "network").then_some("--test-threads=4"));
-        command.args(ON_REQUEST.iter().flat_map(|(name, _)| ["--skip", name]));
-        run_in_package(test, &mut command)
+        // The step `python` has PyTorch, and runs these.
+        command.args(["--skip", crate::torchrun::TESTS]);
+        // It takes both processors for minutes. CONTRIBUTING.md says how to run it.
+        command.args(["--skip", "among_200_hosts"]);
+        run_in_package(test, &mut command)?;
+        if (&*test.package, &*test.name) != ("wireup-group", "group") {
+            return Ok(());
+        }
+        // Ranks of one host use shared memory, unless a transport is named.
+        run_in_package(test, shell::isolated_within(LIMIT_SECONDS, &test.path).env("WIREUP_TEST_TRANSPORT", "tcp"))
     }))
 }
 
@@ -62,10 +64,9 @@ fn in_order(built: &[Executable], kind: Kind) -> impl Iterator<Item = &Executabl
 
 /// Runs a command in the folder and environment that cargo would give it.
 fn run_in_package(executable: &Executable, command: &mut Command) -> Result<()> {
-    let Executable { package, name, .. } = executable;
-    let folder = shell::root().join(package);
+    let Executable { package, name, folder, .. } = executable;
     println!("\n--> {package} {name}");
-    let status = command.env("CARGO_MANIFEST_DIR", &folder).current_dir(folder).status();
+    let status = command.env("CARGO_MANIFEST_DIR", folder).current_dir(folder).status();
     let status = status.with_context(|| format!("cannot start {package} {name}"))?;
     anyhow::ensure!(status.success(), "{package} {name} failed ({status})");
     Ok(())

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Ucx;
+use super::installation::Ucx;
 use crate::{build, shell};
 
 /// Starts the server, waits for its port, and runs the client with the arguments. Each gets a core.
@@ -48,6 +48,7 @@ pub fn run(versions: &[Ucx], pairs: usize) -> Result<()> {
 fn bench(ucx: &Ucx, wireup: &Path, transports: &str, args: &str) -> Result<f64> {
     let mut command = ucx.command(wireup);
     command.arg("bench").args(args.split(' ')).args(["-n", "2"]);
+    command.env("WIREUP_SHARED_MEMORY", "off");
     number(&shell::output(command.env("WIREUP_TRANSPORT", "ucx").env("UCX_TLS", transports))?, 1)
 }
 

@@ -75,7 +75,14 @@ impl World {
     pub(super) fn handle(&mut self, rank: u32, event: Event) {
         let process = &mut self.processes[rank as usize];
         match event {
-            Event::Start => process.rendezvous = Some(Rendezvous::new(config(rank, self.size), self.now)),
+            Event::Start => {
+                let voice = match (rank > 0).then(|| *self.speakers.entry(rank / RANKS_PER_HOST).or_insert(rank)) {
+                    None => Voice::Own,
+                    Some(speaker) if speaker == rank => Voice::Speaker,
+                    Some(speaker) => Voice::Through(identity(speaker)),
+                };
+                process.rendezvous = Some(Rendezvous::new(config(rank, self.size, voice), self.now));
+            }
             Event::Timer => {
                 process.timer = Time::NEVER;
                 process.rendezvous.iter_mut().for_each(|rendezvous| rendezvous.handle_timeout(self.now));

@@ -2,7 +2,8 @@
 //!
 //! Each process has one processor and one NIC, and does one thing at a time. A connection costs what a real one does:
 //! the dial and the accept, hello, welcome and confirmation, and at its end the close and its acknowledgement. All ranks
-//! start within 100 ms, in random order. The root's accept queue has no limit, and nothing is lost.
+//! start within 100 ms, in random order, and the first of the eight on a host is its speaker. A link within a host costs
+//! as much as any other. The root's accept queue has no limit, and nothing is lost.
 
 mod actions;
 mod connections;
@@ -15,13 +16,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use wireup_barrier::{Barrier, Bytes};
-use wireup_core::internal::{
-    Advert, Channel, ChannelEnd, Claim, Entry, Identity, Incarnation, JoinAction, Overlay, OverlayAction, Rendezvous,
-    RendezvousConfig, RootRole,
-};
+use wireup_core::internal::{Advert, Identity, Incarnation};
 use wireup_core::transport::Nic;
 use wireup_core::{Error, ErrorKind, FailurePolicy, Phase, Rank, RankSet, Time};
+use wireup_job::{
+    Channel, ChannelEnd, Claim, Entry, JoinAction, Overlay, OverlayAction, Rendezvous, RendezvousConfig, RootRole,
+    Voice,
+};
 
+const RANKS_PER_HOST: u32 = 8;
 const LATENCY: Duration = Duration::from_micros(50);
 /// For each connection, and each message sent or received.
 const WORK: Duration = Duration::from_micros(10);
@@ -115,6 +118,8 @@ struct World {
     processes: Vec<Process>,
     ends: Vec<End>,
     pairs: HashMap<(u32, u32), usize>,
+    /// By host.
+    speakers: HashMap<u32, u32>,
     queue: BinaryHeap<Reverse<(Time, u64, u32)>>,
     events: HashMap<u64, Event>,
     serial: u64,
@@ -169,27 +174,33 @@ pub fn run_scale(size: u32, deaths: u32) -> Result<ScaleReport, String> {
     })
 }
 
-fn config(rank: u32, size: u32) -> RendezvousConfig {
-    let ip = Ipv4Addr::from_bits(0x0A00_0000 + rank);
+fn identity(rank: u32) -> Identity {
+    let host = rank / RANKS_PER_HOST;
+    let ip = Ipv4Addr::from_bits(0x0A00_0000 + host);
     let nics = vec![Nic::new("eth0", Some((ip.into(), 8)), [&[4][..], &ip.octets(), &[0, 0]].concat())];
-    let advert = Advert { network: rank.into(), nics };
-    let identity =
-        Identity { incarnation: Incarnation(u64::from(rank) + 1), host: format!("node{rank:06}"), pid: rank, advert };
+    let advert = Advert { network: host.into(), revision: 0, nics };
+    Identity { incarnation: Incarnation(u64::from(rank) + 1), host: format!("node{host:06}"), pid: rank, advert }
+}
+
+fn config(rank: u32, size: u32, voice: Voice) -> RendezvousConfig {
     let (size_origin, transport, transport_origin) = ("WIREUP_SIZE".into(), "tcp".into(), "the default".into());
-    let defaults = wireup_core::internal::JobConfig::new(None, size);
+    let defaults = wireup_job::JobConfig::new(None, size);
     RendezvousConfig {
         claim: Claim {
+            is_encrypted: false,
             rank: Some(Rank(rank)),
             size,
             size_origin,
             transport,
             transport_origin,
-            entry: Entry { identity, data: None },
+            entry: Entry { identity: identity(rank), data: None },
         },
         root_role: RootRole::Bound,
         root_label: "node000000".into(),
         expected_hosts: Arc::default(),
         fanout: defaults.fanout,
+        voice,
+        page_bits: defaults.page_bits,
         timeout: defaults.endpoint.timeout,
         peer_timeout: defaults.endpoint.peer_timeout,
         seed: u64::from(rank) + 1,
@@ -227,6 +238,7 @@ impl World {
             processes,
             ends,
             pairs,
+            speakers: HashMap::new(),
             queue,
             events,
             serial: 0,

@@ -125,7 +125,15 @@ impl Worker {
         // SAFETY: the endpoint is open. Both slices are on the heap, and the operation keeps them until `finish`.
         let started = calls::request(unsafe {
             let (header, header_len): (*const c_void, _) = (header.as_ptr().cast(), header.len() as _);
-            sys::ucp_am_send_nbx(handle, MESSAGE_ID, header, header_len, data.as_ptr().cast(), data.len() as _, &params)
+            calls::ucp_am_send_nbx(
+                handle,
+                MESSAGE_ID,
+                header,
+                header_len,
+                data.as_ptr().cast(),
+                data.len() as _,
+                &params,
+            )
         });
         if let Ok(Some(_)) = started {
             operation.held = match payload {
@@ -150,7 +158,7 @@ impl Worker {
             // SAFETY: the descriptor is used up here. The buffer is on the heap, and is kept untouched until `finish`.
             calls::request(unsafe {
                 let place = buffer.as_mut_ptr().cast();
-                sys::ucp_am_recv_data_nbx(self.handle, payload.descriptor, place, payload.len as _, &params)
+                calls::ucp_am_recv_data_nbx(self.handle, payload.descriptor, place, payload.len as _, &params)
             })
         } else {
             self.decline(payload);
@@ -165,7 +173,7 @@ impl Worker {
         let params = self.send_params(index, 0);
         let started = match self.endpoints.get(ticket.endpoint.0) {
             // SAFETY: the endpoint is open.
-            Some(&handle) => calls::request(unsafe { sys::ucp_ep_flush_nbx(handle, &params) }),
+            Some(&handle) => calls::request(unsafe { calls::ucp_ep_flush_nbx(handle, &params) }),
             None => Err(Status::CANCELED),
         };
         self.await_completion(index, Held::Flush(ticket), started);
@@ -181,7 +189,7 @@ impl Worker {
 
     pub fn decline(&mut self, payload: Rendezvous) {
         // SAFETY: the descriptor is this worker's, and is used up here.
-        unsafe { sys::ucp_am_data_release(self.handle, payload.descriptor) }
+        unsafe { calls::ucp_am_data_release(self.handle, payload.descriptor) }
     }
 
     /// Stops owing the buffers of `link`'s unfinished receives to anyone. They are freed when UCX lets go of them.

@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.16)
+project(agents CXX)
+find_package(wireup 0.1 REQUIRED)
+add_compile_options(-g -Wall -Wextra -Wpedantic -Werror)
+add_executable(agents agents.cc)
+target_link_libraries(agents wireup::wireup)
+add_executable(agents-static agents.cc)
+target_link_libraries(agents-static wireup::static)
