@@ -6,6 +6,9 @@ use wireup_core::transport::{LinkId, Sink};
 use crate::frame::{self, BULK_HEADER_BYTES, Frame, GREETING, Garbage, PACKET_HEADER_BYTES};
 use crate::pool::Pool;
 
+/// Another bulk is expected until packets have brought this much. Those that announce one and ask for it are far smaller.
+const BETWEEN_BULKS_BYTES: usize = 4 << 10;
+
 #[derive(Default)]
 pub(crate) struct Inbox {
     /// How much of the greeting has come.
@@ -13,8 +16,8 @@ pub(crate) struct Inbox {
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
     bulk: Option<Bulk>,
-    /// Whether the last frame was a bulk, in which case the next probably is.
-    after_bulk: bool,
+    /// How much packets have brought since the last bulk, if there has been one.
+    since_bulk_bytes: Option<usize>,
 }
 
 struct Bulk {
@@ -32,12 +35,14 @@ impl Inbox {
         bulk.buffer.as_mut()?.get_mut(bulk.arrived..)
     }
 
+    /// Whether the last frame was a bulk.
     pub(crate) fn is_in_bulks(&self) -> bool {
-        self.after_bulk
+        self.since_bulk_bytes == Some(0)
     }
 
     pub(crate) fn expects_bulk(&self) -> bool {
-        self.after_bulk && self.bulk.is_none()
+        let is_recent = |bytes: usize| bytes.saturating_add(self.partial.len()) < BETWEEN_BULKS_BYTES;
+        self.bulk.is_none() && self.since_bulk_bytes.is_some_and(is_recent)
     }
 
     /// Counts `len` more bytes of the current bulk.
@@ -110,7 +115,7 @@ impl Inbox {
         match frame {
             Frame::Needs(_) => None,
             Frame::Packet(packet) => {
-                self.after_bulk = false;
+                self.since_bulk_bytes = self.since_bulk_bytes.map(|bytes| bytes.saturating_add(packet.len()));
                 sink.packet(link, packet);
                 Some(PACKET_HEADER_BYTES + packet.len())
             }
@@ -119,10 +124,31 @@ impl Inbox {
                 if let Some(misfit) = buffer.take_if(|buffer| buffer.len() != len) {
                     sink.unfilled(link, label, misfit);
                 }
-                self.after_bulk = true;
+                self.since_bulk_bytes = Some(0);
                 self.bulk = Some(Bulk { label, buffer, len, arrived: 0 });
                 Some(BULK_HEADER_BYTES)
             }
         }
+    }
+}
+
+#[test]
+fn a_bulk_is_expected_after_a_few_small_packets_but_not_within_a_large_one_or_after_many() {
+    let packet = |len| [&frame::packet_header(len)[..], &vec![0; len]].concat();
+    let bulk = [&frame::bulk_header(0, 1)[..], &[0]].concat();
+    let (mut inbox, mut pool, large) = (Inbox::default(), Pool::default(), packet(3 * BETWEEN_BULKS_BYTES));
+    let (front, back) = large.split_at(2 * BETWEEN_BULKS_BYTES);
+    let (small, many) = (packet(60), packet(60).repeat(100));
+    for (bytes, expects) in [
+        (&GREETING[..], false),
+        (&bulk, true),
+        (&small, true),
+        (front, false),
+        (back, false),
+        (&bulk, true),
+        (&many, false),
+    ] {
+        inbox.feed(bytes, LinkId(1), &mut pool, &mut wireup_core::internal::Deaf).unwrap();
+        assert_eq!(inbox.expects_bulk(), expects, "after {} bytes", bytes.len());
     }
 }
