@@ -314,6 +314,7 @@ impl<G: Gate> Hub<G> {
                 return;
             }
         }
+        let has_heartbeat = live.rails.has_heartbeat();
         if live.service(timer, &mut self.shared, transport) {
             self.names.remove(live.name, live.purpose());
             self.guests.remove(&id);
@@ -325,9 +326,10 @@ impl<G: Gate> Hub<G> {
             }
             return;
         }
-        // A deadline that has moved later is left as it is, and put right when it fires: that is cheaper.
+        // A deadline that has moved later is left as it is, and put right when it fires: that is cheaper. But a
+        // heartbeat means that the process may be idle, and would wake for nothing else.
         let deadline = live.next_deadline(&self.shared);
-        if deadline < slot.wake_at {
+        if deadline < slot.wake_at || (has_heartbeat && deadline < Time::NEVER) {
             self.timers.remove(&(std::mem::replace(&mut slot.wake_at, deadline), id));
             self.timers.insert((deadline, id));
         }

@@ -230,3 +230,38 @@ fn a_hub_is_busy_until_what_it_has_sent_has_left() {
         assert_eq!(rig.hub.is_busy(), !flushes);
     }
 }
+
+#[test]
+fn an_idle_hub_wakes_only_to_ping_and_does_so_for_all_its_links_at_once() {
+    let at_millis = |millis| Time::ZERO + Duration::from_millis(millis);
+    let mut rig = Rig::new(Admission::Admit);
+    for (number, millis) in [(2, 100), (3, 700)] {
+        rig.hub.set_now(at_millis(millis));
+        let mut from = identity(number);
+        from.advert.nics.truncate(1);
+        let (peer, hold_back, timeout) = (from.clone(), Duration::ZERO, Duration::from_secs(60));
+        rig.hub.open(Terms { purpose: PURPOSE, peer, serial: 0, connector: true, pinned: None, hold_back, timeout });
+        rig.connect(&Hello { from, heartbeats: true, connector: false, ..rig.hello(number) });
+    }
+    let mut wakes = Vec::new();
+    while rig.hub.next_deadline() < at_millis(30_000) {
+        while rig.hub.poll_notice().is_some() {}
+        rig.hub.set_now(rig.hub.next_deadline());
+        rig.transport.packets.clear();
+        rig.hub.poll(false, &mut rig.transport);
+        rig.hub.flush(&mut rig.transport);
+        let mut pings = 0;
+        for (link, packet) in std::mem::take(&mut rig.transport.packets) {
+            if let Ok(Frame::Ping(stamp)) = Frame::decode(&mut Reader(&packet)) {
+                let mut pong = Vec::new();
+                Frame::Pong(stamp).encode(&mut pong);
+                rig.hub.packet(link, &pong);
+                pings += 1;
+            }
+        }
+        rig.hub.flush(&mut rig.transport);
+        wakes.push((rig.hub.now(), pings));
+    }
+    wakes.retain(|wake| wake.0 > at_millis(10_000));
+    assert_eq!(wakes, [12_000, 18_000, 24_000].map(|millis| (at_millis(millis), 2)));
+}

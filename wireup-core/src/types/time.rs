@@ -23,6 +23,13 @@ impl Time {
     pub const ZERO: Time = Time { nanos: 0 };
     /// Later than any deadline.
     pub const NEVER: Time = Time { nanos: u64::MAX };
+
+    /// The last multiple of `step` since the origin that is no later.
+    #[inline]
+    pub(crate) fn round_down(self, step: Duration) -> Time {
+        let excess = self.nanos.checked_rem((Time::ZERO + step).nanos).filter(|_| self < Time::NEVER);
+        Time { nanos: self.nanos - excess.unwrap_or(0) }
+    }
 }
 
 impl Add<Duration> for Time {

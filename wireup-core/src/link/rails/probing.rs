@@ -47,6 +47,12 @@ impl Rails {
         }
     }
 
+    /// Whether a ping or its answer has come since the last service.
+    #[inline]
+    pub fn has_heartbeat(&self) -> bool {
+        self.links.iter().any(|link| link.pong.is_some() || link.answered.is_some())
+    }
+
     /// Records round trips, and says how many. A transport may have spun before it brought the answer, so this waits
     /// for a fresh clock.
     #[inline]
@@ -66,8 +72,13 @@ impl Rails {
         if !link.carries() || link.outdone_at.is_some() || link.probed_at.is_some() {
             return Time::NEVER;
         }
-        // The follower waits a little longer, so that one ping usually serves both ends.
-        let idle = link.heard_at + local.config.peer_timeout / if self.leads { 5 } else { 4 };
+        // The follower waits a little longer, so that one ping usually serves both ends. The leader's go on a beat, so
+        // that an idle process wakes once for all its links.
+        let timeout = local.config.peer_timeout;
+        let idle = match self.leads {
+            true => (link.heard_at + timeout / 5).round_down(timeout / 20),
+            false => link.heard_at + timeout / 4,
+        };
         let idle = if demand.is_covered && self.is_in_memory(local) { Time::NEVER } else { idle };
         let stall = if self.links.len() > 1 {
             Some(STALL)
