@@ -19,6 +19,9 @@ const PIECE_BYTES: usize = 512 << 10;
 const FAR_PIECE_BYTES: usize = 256 << 10;
 /// A vector is not cut finer than this only so that each rank gets a piece.
 const MIN_PIECE_BYTES: usize = 16 << 10;
+/// Each piece costs every rank a transfer. Among more than two ranks of one host that outweighs sharing the work of
+/// smaller ones, above all of those that are too small to be read in one copy.
+const MIN_CROWDED_PIECE_BYTES: usize = 64 << 10;
 /// Pieces begin on cache lines, if their block does.
 const ALIGNMENT: usize = 64;
 
@@ -42,10 +45,14 @@ pub(crate) struct Trees {
 impl Block {
     /// Cuts `bytes` into equal pieces, as many for each of `sharers` if they are not too small.
     fn new(plan: &Plan, apex: Place, bytes: Range<usize>, sharers: usize) -> Block {
-        let most = if plan.seat.0.hosts.len() > 1 { FAR_PIECE_BYTES } else { PIECE_BYTES };
+        let (least, most) = match (plan.seat.0.hosts.len(), sharers) {
+            (2.., _) => (MIN_PIECE_BYTES, FAR_PIECE_BYTES),
+            (_, 3..) => (MIN_CROWDED_PIECE_BYTES, PIECE_BYTES),
+            _ => (MIN_PIECE_BYTES, PIECE_BYTES),
+        };
         let most = most.min(plan.seat.0.max_message_bytes());
         let fewest = bytes.len().div_ceil(most).max(1);
-        let pieces = fewest.next_multiple_of(sharers).min(bytes.len() / MIN_PIECE_BYTES).max(fewest);
+        let pieces = fewest.next_multiple_of(sharers).min(bytes.len() / least).max(fewest);
         Block { apex, piece_bytes: bytes.len().div_ceil(pieces).next_multiple_of(ALIGNMENT).min(most), left: bytes }
     }
 }

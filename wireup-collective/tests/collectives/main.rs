@@ -170,6 +170,14 @@ fn no_byte_crosses_the_network_more_often_than_it_must_and_the_load_is_even() {
 }
 
 #[test]
+fn a_crowded_host_takes_a_middling_vector_in_fewer_pieces() {
+    for (hosts, kib, pieces) in [(&[0; 8][..], 256, 4), (&[0; 8], 1024, 8), (&[0, 0], 64, 2), (&[0, 0, 1, 1], 64, 4)] {
+        let report = passed(&Case::new(Kind::Allreduce, hosts.len(), kib * 256), hosts, NO_LIMIT, 0).1;
+        assert_eq!(report.transfers, pieces * 2 * (hosts.len() - 1), "{kib} KiB on {hosts:?}");
+    }
+}
+
+#[test]
 fn scratch_memory_does_not_grow_with_the_vector() {
     for kind in KINDS {
         let case = Case { in_place: !0, ..Case::new(kind, 9, 20_000) };

@@ -34,6 +34,8 @@ pub struct Report {
     pub signals: usize,
     /// By sender and receiver, apart from signals.
     pub bytes: BTreeMap<(u32, u32), usize>,
+    /// How many messages those were.
+    pub transfers: usize,
     pub most_scratch_bytes: usize,
 }
 
@@ -90,6 +92,7 @@ pub fn run(hosts: &[usize], max_message_bytes: usize, entries: &mut [Entry], see
             ranks[at].executor.handle_received(receive.ticket, payload.len()).unwrap();
             ranks[at].memory.get_mut(receive.span).copy_from_slice(&payload);
             *report.bytes.entry((receive.peer, me)).or_default() += payload.len();
+            report.transfers += 1;
             [receive.peer, me].into_iter().for_each(&mut wake);
         }
         let rank = &mut ranks[at];
