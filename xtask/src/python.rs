@@ -8,6 +8,7 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 
+use crate::build::{self, Artifacts};
 use crate::report::{Report, all};
 use crate::shell::{self, root};
 use crate::{conda, outside, torchrun};
@@ -18,6 +19,8 @@ const LIMIT_SECONDS: u32 = 900;
 
 /// Installs the package in each way that users can, and runs its tests and PyTorch's against the wheel.
 pub fn ci(report: &mut Report) -> Result<()> {
+    // Cargo may take the wheel's crates for changes to these, and would then compile them again.
+    let built = build::workspace()?;
     let scratch = outside::scratch("python")?;
     let builder = venv(Path::new("python3"), &scratch.join("builder"), &[])?;
     shell::run(pip(&builder, "install --only-binary :all: maturin --constraint").arg(REQUIREMENTS))?;
@@ -31,13 +34,13 @@ pub fn ci(report: &mut Report) -> Result<()> {
     let mut results =
         vec![run_example(&scratch.join("from-wheel"), &wheel), run_example(&scratch.join("from-git"), Path::new(&url))];
     match conda::torch() {
-        Ok(prefix) => results.push(with_pytorch(&prefix, &wheel).and_then(|python| tests(&prefix, &python))),
+        Ok(prefix) => results.push(with_pytorch(&prefix, &wheel).and_then(|python| tests(&prefix, &python, &built))),
         Err(why) => report.leave_out("the tests of the Python package, PyTorch and torchrun", format_args!("{why:#}")),
     }
     all(results)
 }
 
-fn tests(prefix: &Path, python: &Path) -> Result<()> {
+fn tests(prefix: &Path, python: &Path, built: &Artifacts) -> Result<()> {
     let folder = Path::new(FOLDER).join("tests");
     let mut ours = shell::with_hosts(2, 2, "timeout");
     ours.args(["--foreground", &LIMIT_SECONDS.to_string()]).arg(python);
@@ -48,8 +51,7 @@ fn tests(prefix: &Path, python: &Path) -> Result<()> {
         // PyTorch's tests mostly sleep, so they run beside the others.
         let theirs = scope.spawn(|| shell::output(&mut theirs).map(|output| output.lines().last().map(String::from)));
         let ours = shell::run(&mut ours);
-        let torchrun =
-            crate::build::workspace().and_then(|built| torchrun::tests(&built, &prefix.join("bin/torchrun")));
+        let torchrun = torchrun::tests(built, &prefix.join("bin/torchrun"));
         let theirs = theirs.join().expect("running a command does not panic");
         all([ours, torchrun, theirs.map(|summary| println!("{}", summary.unwrap_or_default()))])
     })

@@ -63,9 +63,10 @@ const STEPS: &[Step] = &[
     Step { name: "features", namespaces: false, packages: &[NATIVE], run: |_, _| lints::features() },
     Step { name: "api", namespaces: false, packages: &[NATIVE], run: |args, _| api::check(args.bless) },
     Step { name: "doc", namespaces: false, packages: &[NATIVE], run: |_, _| lints::rustdoc() },
+    Step { name: "python", namespaces: true, packages: &[NATIVE, HOSTS, LAUNCHERS, python::PACKAGES], run: |_, report| crate::python::ci(report) },
+    // These come last: they replace what `build` has made, which a later step would have to compile again.
     Step { name: "package", namespaces: true, packages: &[NATIVE, HOSTS, GIT], run: |_, _| packaging::from_packages() },
     Step { name: "git", namespaces: true, packages: &[NATIVE, HOSTS, GIT], run: |_, _| packaging::from_git() },
-    Step { name: "python", namespaces: true, packages: &[NATIVE, HOSTS, LAUNCHERS, python::PACKAGES], run: |_, report| crate::python::ci(report) },
 ];
 
 fn step_names() -> PossibleValuesParser {
