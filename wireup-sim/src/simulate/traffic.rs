@@ -145,7 +145,7 @@ impl Traffic {
         let recalls = decoy.is_some() && !is_refused && message.payload.len() > EAGER_BYTES && cx.rng.bool();
         if recalls {
             // The receiver resets a link on which it has asked for the message.
-            cx.witness.is_calm = false;
+            cx.witness.allow_reset(cx.member.job.now());
             cx.member.flush();
         }
         let withdraws = |&decoy: &OpId| match recalls && !cx.member.job.is_done(decoy) {
@@ -237,7 +237,9 @@ impl Inbox {
                 I5.require(came_back, || "a cancelled receive does not give its buffer back at once".into())?;
             } else if cx.rng.bool() && !cx.lacked_memory {
                 cx.member.job.recall(op);
-                cx.witness.is_calm &= cx.member.job.is_done(op);
+                if !cx.member.job.is_done(op) {
+                    cx.witness.allow_reset(cx.member.job.now());
+                }
                 self.recalled.push((op, capacity));
             } else {
                 cx.member.job.abandon(op);

@@ -62,6 +62,11 @@ impl Witness {
         Witness { epoch: None, records, streams: BTreeMap::new(), errors: Vec::new(), healed_at, is_calm }
     }
 
+    /// A transfer is recalled, which may reset its links. They then have the usual time to work again.
+    pub fn allow_reset(&mut self, now: Time) {
+        (self.is_calm, self.healed_at) = (false, self.healed_at.max(now));
+    }
+
     pub fn check_epoch(&mut self, epoch: Epoch) -> Result<(), Breach> {
         I4.require(*self.epoch.get_or_insert(epoch) == epoch, || "two ranks have different epochs".into())
     }
