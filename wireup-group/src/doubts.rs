@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use wireup_core::Rank;
 use wireup_job::{RootDoubt, RootRole};
 use wireup_launch::internal::{RootAddress, Settings};
-use wireup_os::{host, interfaces};
+use wireup_os::host;
+use wireup_os::interfaces::{self, Address};
 
 /// The most addresses of this host that a doubt lists.
 const SHOWN_ADDRESSES: usize = 4;
@@ -45,10 +46,20 @@ impl Doubter {
                 return Some(RootDoubt::Astray(text));
             }
             (true, false, false) if !self.is_bound => return elsewhere(name, &ips).map(RootDoubt::Astray),
-            (_, false, false) => return None,
+            (true, false, false) => cut_off(&ips)?,
+            (false, false, false) => return None,
         };
         Some(RootDoubt::Confined(text))
     }
+}
+
+/// Says so if every interface that has one of `ips` is down or unplugged.
+fn cut_off(ips: &[IpAddr]) -> Option<String> {
+    let mut holders = interfaces::list().ok()?;
+    holders.retain(|address| ips.contains(&address.ip));
+    let Address { name, ip, .. } = holders.first().filter(|_| !holders.iter().any(Address::has_carrier))?;
+    let state = if holders[0].is_up() { "had no carrier" } else { "was down" };
+    Some(format!("when rank 0 started, its interface {name}, which has {ip}, {state}"))
 }
 
 /// Says so if none of `ips` is this host's.

@@ -127,3 +127,19 @@ fn each_rank_says_what_it_can_tell_is_wrong_with_the_root() {
         warns_and_fails_with(&ranks[1], "node0 stands for 127.0.1.1, which is loopback");
     });
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_root_whose_own_interface_is_down_or_unplugged_says_so() {
+    std::thread::scope(|scope| {
+        for (cut, state) in [("ip -n h0 link set rail0 down", "was down"), ("ip link set h0r0 down", "had no carrier")]
+        {
+            scope.spawn(move || {
+                let hosts = Hosts::new(2, 2);
+                hosts.switch_sh(cut);
+                let ranks = stalled([0, 1].map(|host| (hosts.wireup(host, "check --json"), Hosts::ROOT)));
+                warns_and_fails_with(&ranks[0], &format!("its interface rail0, which has 10.77.0.1, {state}"));
+            });
+        }
+    });
+}

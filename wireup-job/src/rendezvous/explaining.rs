@@ -52,26 +52,35 @@ impl Rendezvous {
         let (timeout, joined, root) = (self.config.timeout, size as usize - missing.len(), &self.config.root_label);
         // A joiner is told only so many runs, and its own rank may have been one of them.
         let at_most = if self.root.is_none() && missing.runs().len() + 1 >= MAX_MISSING_RUNS { "at most " } else { "" };
+        let has_gone = |&rank: &Rank| self.root.as_ref().is_some_and(|root| root.seats.has_vanished(rank));
+        let gone: RankSet = missing.iter().filter(has_gone).collect();
+        let gone = match gone.is_empty() {
+            true => String::new(),
+            false => format!("; {} had come, and then died or lost touch", describe_ranks(&gone, |_| None)),
+        };
         let text = format!(
-            "{who} did not join within {timeout:?} ({at_most}{joined} of {size} met at {root}){}",
+            "{who} did not join within {timeout:?} ({at_most}{joined} of {size} met at {root}){gone}{}",
             self.aside()
         );
         Error::new(ErrorKind::Missing, Phase::Join, text).blaming(missing)
     }
 }
 
-/// Ranks for people: `rank 3 (host b)`, or `ranks 3, 17-18 (hosts b, c)`.
+/// Ranks for people: `rank 3 (host b)`, or `ranks 3, 17-18 (hosts b, c)`. Dots stand for hosts that are unknown or
+/// too many.
 pub(crate) fn describe_ranks(ranks: &RankSet, host_of: impl Fn(Rank) -> Option<String>) -> String {
     const SHOWN_HOSTS: usize = 8;
     const ASKED_RANKS: usize = 4096;
-    let mut hosts: Vec<String> = Vec::new();
-    for host in ranks.iter().take(ASKED_RANKS).filter_map(host_of) {
-        if hosts.len() <= SHOWN_HOSTS && !hosts.contains(&host) {
-            hosts.push(host);
+    let (mut hosts, mut has_more) = (Vec::<String>::new(), false);
+    for host in ranks.iter().take(ASKED_RANKS).map(host_of) {
+        match host {
+            Some(host) if hosts.contains(&host) => {}
+            Some(host) if hosts.len() < SHOWN_HOSTS => hosts.push(host),
+            _ => has_more = true,
         }
     }
-    if let Some(more) = hosts.get_mut(SHOWN_HOSTS) {
-        *more = "...".into();
+    if has_more && !hosts.is_empty() {
+        hosts.push("...".into());
     }
     let plural = |count: usize| if count == 1 { "" } else { "s" };
     match hosts.len() {

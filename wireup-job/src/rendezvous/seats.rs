@@ -76,6 +76,11 @@ impl Seats {
         self.get(rank).filter(|seat| seat.is_live()).map(|seat| &seat.entry)
     }
 
+    /// Whether `rank` had a holder, which has gone without a word.
+    pub fn has_vanished(&self, rank: Rank) -> bool {
+        self.get(rank).is_some_and(|seat| seat.presence == Presence::Lost)
+    }
+
     /// The rank that a process was given earlier.
     pub fn assigned(&self, incarnation: Incarnation) -> Option<Rank> {
         let holds = |rank: &Rank| self.entry(*rank).is_some_and(|entry| entry.identity.incarnation == incarnation);

@@ -92,3 +92,29 @@ fn a_root_that_answered_and_died_before_it_placed_a_joiner_is_waited_for_until_t
         assert_eq!((now - Time::ZERO, failure(&joiner)), (patience, Some((kind, Rank::ROOT.into()))));
     }
 }
+
+#[test]
+fn the_root_tells_a_rank_that_came_and_died_from_one_that_never_came() {
+    let (mut root, mut joiner) = (start(0, TIMEOUT), start(1, TIMEOUT));
+    let down = root.handle_guest();
+    for action in actions(&mut joiner) {
+        if let JoinAction::Send(_, bytes) = action {
+            root.handle_message(down, &bytes, Time::ZERO);
+        }
+    }
+    root.handle_ended(down, ChannelEnd::Broken("connection reset".into()), Time::ZERO);
+    while root.outcome == Outcome::Pending {
+        root.handle_timeout(root.next_deadline());
+    }
+    let Outcome::Failed(error) = &root.outcome else { panic!("it has joined") };
+    let text = "ranks 1-2 did not join within 60s (1 of 3 met at ); rank 1 had come, and then died or lost touch";
+    assert_eq!(error.message(), text);
+}
+
+#[test]
+fn one_ranks_host_is_not_given_as_that_of_others() {
+    let (ranks, b) = ([Rank(2), Rank(3)].into_iter().collect(), || "b".to_owned());
+    assert_eq!(describe_ranks(&ranks, |rank| (rank.0 == 2).then(b)), "ranks 2-3 (hosts b, ...)");
+    assert_eq!(describe_ranks(&ranks, |_| Some(b())), "ranks 2-3 (host b)");
+    assert_eq!(describe_ranks(&ranks, |_| None), "ranks 2-3");
+}
