@@ -83,7 +83,11 @@ impl<'a> Gaps<'a> {
             let (kit, others) = (&kits[host], others.map(|&other| &kits[other]).collect::<Vec<_>>());
             let found = out_of_order(kit, &others);
             for &(nic, state) in &found {
-                let address = nic.subnets.first().map(|(ip, prefix)| format!(" ({ip}/{prefix})")).unwrap_or_default();
+                let address = nic
+                    .subnets
+                    .first()
+                    .map(|(ip, prefix)| format!("; its address is {ip}/{prefix}"))
+                    .unwrap_or_default();
                 let text = format!("{} of {} {state}, where other hosts' work{address}", nic.name, hosts.name(host));
                 gaps.findings.push((text, hosts.all[host].ranks.clone()));
                 gaps.down.insert((host, &nic.name));

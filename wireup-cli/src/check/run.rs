@@ -75,6 +75,8 @@ impl Run {
         let mut deadline = start + plan.timeout.min(Duration::from_secs(365 * 86_400));
         // For one link. A deadline beyond the default is taken to mean that links may be slow to come.
         let patience = (plan.timeout / 3).min(Duration::from_secs(30).max(plan.timeout / 20));
+        // Errors quote it.
+        let patience = patience - Duration::from_nanos((patience.subsec_nanos() % 1_000_000).into());
         // The devices that were asked for are what is to be tested, also between ranks of one host.
         let builder = builder.shared_memory(plan.shared_memory && plan.transport == TransportKind::Tcp);
         let builder = builder.policy(FailurePolicy::Isolate).connect_timeout(patience);

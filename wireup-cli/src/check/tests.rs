@@ -149,6 +149,33 @@ fn every_fault_is_found_in_one_run() {
 }
 
 #[test]
+fn a_lone_bad_link_is_put_down_to_the_end_that_also_lacks_a_path_to_a_good_host() {
+    let mut job = Job::new(3, 1, 2);
+    job.cut(None, Trouble::NoPath, |a, b| (a, b) == (0, 2));
+    job.cut(Some(0), Trouble::NoPath, |a, b| (a, b) == (1, 2));
+    assert_eq!(told(job.error(true)).1, "0, 2");
+    assert_eq!(job.warnings(), ["rail0 of host n2 (rank 2) is unusable to 1 of the 2 other hosts (to @2): why"]);
+
+    // A host that lacks several paths says nothing of their other ends.
+    let mut job = Job::new(5, 1, 2);
+    job.cut(None, Trouble::NoPath, |a, b| a == 0 && b >= 2);
+    job.cut(Some(0), Trouble::NoPath, |a, b| (a, b) == (1, 2));
+    assert_eq!(told(job.error(true)).1, "0-2");
+}
+
+#[test]
+fn a_rank_that_its_reason_names_is_not_named_again() {
+    let (mut job, reason) = (Job::new(3, 1, 1), "rank 2 (host n2, pid 4) could not be reached");
+    job.0[2].report = None;
+    job.0[0].report.as_mut().unwrap().bad_peers.push(BadPeer {
+        peer: 2,
+        trouble: Trouble::NoPath,
+        reason: reason.into(),
+    });
+    assert_eq!(told(job.error(false)), (reason.into(), "2".into()));
+}
+
+#[test]
 fn ranks_that_only_waited_are_not_blamed() {
     let mut job = Job::new(4, 1, 1);
     (job.0[2].report, job.0[3].report) = (None, None);

@@ -113,6 +113,9 @@ impl<'a> Judge<'a> {
         for ((trouble, _), (ranks, reason)) in groups {
             let who = self.hosts.name_ranks(&ranks);
             match trouble {
+                Trouble::NoPath if reason.starts_with(&format!("rank {ranks} (")) => {
+                    self.fail(Some(trouble), reason.to_owned(), &ranks)
+                }
                 Trouble::Dead if ranks.len() == 1 => self.fail(Some(trouble), reason.to_owned(), &ranks),
                 Trouble::Dead | Trouble::Damaged => self.fail(Some(trouble), format!("{who} failed: {reason}"), &ranks),
                 Trouble::NoPath => self.fail(Some(trouble), format!("{who} cannot be reached: {reason}"), &ranks),
@@ -198,13 +201,30 @@ impl<'a> Judge<'a> {
                 }
             }
         }
+        let likelier = self.cut_off_from_a_good_host(broken);
         let finding = |cause: Cause<Interface<'_>>| {
+            let cause = match cause {
+                Cause::Link(a, b) if likelier.contains(&a.0) && !likelier.contains(&b.0) => Cause::Node(a, vec![b]),
+                Cause::Link(a, b) if likelier.contains(&b.0) && !likelier.contains(&a.0) => Cause::Node(b, vec![a]),
+                cause => cause,
+            };
             let (a, b) = example(&cause, |a, b| links.contains_key(&(a, b)));
             let bad = links.get(&(b, a)).or(links.get(&(a, b)));
             let why = bad.map(|bad| format!(" (to {}): {}", bad.peer_address, bad.problem)).unwrap_or_default();
             (format!("{}{why}", describe(self.hosts, &cause, "unusable")), suspects(self.hosts, &cause))
         };
         explain(links.keys().copied(), |&(host, _)| self.hosts.tested(host)).into_iter().map(finding).collect()
+    }
+
+    /// The hosts with no path to one that reaches all others. Each of their interfaces has failed there, and so is the
+    /// likelier end of a further bad link.
+    fn cut_off_from_a_good_host(&self, broken: &BTreeSet<(u32, u32)>) -> BTreeSet<usize> {
+        let mut lacks = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for (a, b) in broken.iter().map(|&(a, b)| (self.hosts.of(a), self.hosts.of(b))).filter(|(a, b)| a != b) {
+            lacks.entry(a).or_default().insert(b);
+            lacks.entry(b).or_default().insert(a);
+        }
+        lacks.into_values().filter(|hosts| hosts.len() == 1).flatten().collect()
     }
 
     /// Ranks that ran out of time. While anything else is wrong, that is probably what they were waiting for.
